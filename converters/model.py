@@ -1,0 +1,54 @@
+"""What every kind of model file looks like once it is open."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Int32
+
+from pallas_kernels.quant import ExpertLayout, Format
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorInfo:
+    format: Format
+    shape: tuple[int, ...]  # NumPy's order; a vector is stored as one row
+
+    @property
+    def packed_shape(self) -> tuple[int, int]:
+        return (self.shape[0] if len(self.shape) == 2 else 1), self.format.row_words(self.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """A byte-level BPE tokenizer, as data."""
+
+    tokens: list[str]  # by id; added tokens are plain text, the others are in the byte alphabet
+    merges: list[str]  # by rank; two symbols with a space between them
+    control: list[int]  # added tokens that are never shown, such as role markers
+    user_defined: list[int]  # added tokens that are shown, such as <think>
+    bos: int | None
+    stops: list[int]  # every token that ends a turn, the end-of-sequence token first
+    chat_template: str | None
+
+
+class ModelFiles(Protocol):
+    """An open, validated model. Names and keys are GGUF's, whatever the source."""
+
+    path: Path
+    architecture: str
+    config: Mapping[str, Any]  # without the architecture's prefix; every key is present
+    vocabulary: Vocabulary
+    tensors: Mapping[str, TensorInfo]  # all but the routed experts
+    expert_layouts: tuple[ExpertLayout, ...]  # by layer
+
+    def read(self, name: str) -> Int32[np.ndarray, "rows words"]:
+        """Returns one of `tensors` as packed rows."""
+
+    def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"]) -> None:
+        """Fills `out` with an expert's record. Several threads may call this at once."""
+
+    def close(self) -> None:
+        """Releases the files."""

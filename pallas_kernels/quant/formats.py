@@ -1,0 +1,118 @@
+"""How a row of weights lies in memory.
+
+A GGUF row is a run of blocks, each a struct of a few fields. Blocks of 34 or 66 bytes defeat aligned loads, so a
+*packed* row holds the same bytes field by field: every block's first field, then every block's second, and so on.
+It is padded to 16 bytes and read as `int32` words. Rows stay independent: they can be sliced, gathered and joined.
+"""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int32, UInt8
+
+ROW_ALIGNMENT_BYTES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A ggml tensor type."""
+
+    name: str
+    block_values: int
+    fields: tuple[tuple[int, int], ...]  # (offset, size) in bytes within a GGUF block, in packed order
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(size for _, size in self.fields)
+
+    def raw_bytes(self, columns: int) -> int:
+        """The size of a row in a GGUF file."""
+        return columns // self.block_values * self.block_bytes
+
+    def row_words(self, columns: int) -> int:
+        """The size of a packed row."""
+        return -(-self.raw_bytes(columns) // ROW_ALIGNMENT_BYTES) * ROW_ALIGNMENT_BYTES // 4
+
+    def field_starts_bytes(self, columns: int) -> list[int]:
+        """Where each field's run begins in a packed row."""
+        sizes = [size * (columns // self.block_values) for _, size in self.fields]
+        return [sum(sizes[:i]) for i in range(len(sizes))]
+
+    def pack(
+        self, raw: UInt8[np.ndarray, "rows bytes"], out: Int32[np.ndarray, "rows words"] | None = None
+    ) -> Int32[np.ndarray, "rows words"]:
+        """Reorders GGUF rows into packed rows, in `out` if it is given."""
+        rows, blocks = raw.shape[0], raw.shape[1] // self.block_bytes
+        columns = blocks * self.block_values
+        if out is None:
+            out = np.empty((rows, self.row_words(columns)), np.int32)
+        packed = out.view(np.uint8)
+        packed[:, raw.shape[1] :] = 0
+        if len(self.fields) == 1:
+            packed[:, : raw.shape[1]] = raw
+            return out
+        source = raw.reshape(rows, blocks, self.block_bytes)
+        for (offset, size), start in zip(self.fields, self.field_starts_bytes(columns), strict=True):
+            # As one opaque item, a field is copied in one move and not byte by byte.
+            item = np.dtype(f"V{size}")
+            packed[:, start : start + blocks * size].view(item)[...] = source[..., offset : offset + size].view(item)[
+                ..., 0
+            ]
+        return out
+
+
+F32 = Format("F32", 1, ((0, 4),))
+F16 = Format("F16", 1, ((0, 2),))
+BF16 = Format("BF16", 1, ((0, 2),))
+I32 = Format("I32", 1, ((0, 4),))
+Q8_0 = Format("Q8_0", 32, ((2, 32), (0, 2)))  # quants; scale
+Q2_K = Format("Q2_K", 256, ((16, 64), (0, 16), (80, 4)))  # quants; sub-block scales and minima; their two scales
+Q4_K = Format("Q4_K", 256, ((16, 128), (0, 16)))  # quants; two scales, then sub-block scales and minima
+IQ2_XXS = Format("IQ2_XXS", 256, ((2, 64), (0, 2)))  # codes, signs and sub-block scales; scale
+
+FORMATS = {kind.name: kind for kind in (F32, F16, BF16, I32, Q8_0, Q2_K, Q4_K, IQ2_XXS)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A packed matrix inside a flat run of words."""
+
+    format: Format
+    rows: int
+    columns: int
+    offset_words: int = 0
+
+    @property
+    def row_words(self) -> int:
+        return self.format.row_words(self.columns)
+
+    @property
+    def end_words(self) -> int:
+        return self.offset_words + self.rows * self.row_words
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertLayout:
+    """One expert's record: the packed gate, up and down matrices, back to back."""
+
+    gate: Part
+    up: Part
+    down: Part
+
+    @classmethod
+    def of(cls, gate: Format, up: Format, down: Format, *, embed: int, hidden: int) -> "ExpertLayout":
+        first = Part(gate, hidden, embed)
+        second = Part(up, hidden, embed, first.end_words)
+        return cls(first, second, Part(down, embed, hidden, second.end_words))
+
+    @property
+    def parts(self) -> tuple[Part, Part, Part]:
+        return self.gate, self.up, self.down
+
+    @property
+    def record_words(self) -> int:
+        return self.down.end_words
+
+    @property
+    def record_bytes(self) -> int:
+        return 4 * self.record_words
