@@ -44,8 +44,8 @@ class ModelFiles(Protocol):
     tensors: Mapping[str, TensorInfo]  # all but the routed experts
     expert_layouts: tuple[ExpertLayout, ...]  # by layer
 
-    def read(self, name: str) -> Int32[np.ndarray, "rows words"]:
-        """Returns one of `tensors` as packed rows."""
+    def read(self, name: str, rows: range | None = None) -> Int32[np.ndarray, "rows words"]:
+        """Returns one of `tensors` as packed rows: all of them, or a consecutive run."""
 
     def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"]) -> None:
         """Fills `out` with an expert's record. Several threads may call this at once."""

@@ -1,0 +1,30 @@
+"""One name map for each architecture: the keys and tensors that its files must have."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from converters.architectures import deepseek4, granitemoe
+from converters.architectures.expected import Expected, Stored
+from converters.errors import Ds4jaxError
+from converters.keys import Keys
+
+
+class NameMap(Protocol):
+    def read_config(self, keys: Keys, stored: Stored) -> dict[str, Any]:
+        """Returns every key, checked. An absent one is derived from other keys or from shapes where it can be."""
+
+    def expected_tensors(self, config: Mapping[str, Any], stored: Stored) -> Iterator[Expected]:
+        """Lists the tensors to load, routed experts included."""
+
+
+NAME_MAPS: dict[str, NameMap] = {"deepseek4": deepseek4, "granitemoe": granitemoe}
+
+
+def find(architecture: str, path: Path) -> NameMap:
+    if architecture not in NAME_MAPS:
+        raise Ds4jaxError(
+            f"{path}: the architecture {reprlib.repr(architecture)} is not supported; {' and '.join(NAME_MAPS)} are"
+        )
+    return NAME_MAPS[architecture]

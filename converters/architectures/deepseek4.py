@@ -1,0 +1,148 @@
+"""DeepSeek V4, Flash and Pro."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from converters.architectures.expected import MAX_LAYERS, Expected, Role, Stored, axis_size, matrix, routed_experts
+from converters.errors import Ds4jaxError
+from converters.keys import Keys, is_integer, is_positive
+
+INDEXED_RATIO = 4  # layers at this ratio have overlapping groups and an indexer
+RATIOS = (0, INDEXED_RATIO, 128)
+SQRT_SOFTPLUS = 4  # in GGUF's numbering of gating functions
+OLD_FORK_NAMES = ("hc_head_fn", "attn_kv_latent", "attn_compress_kv")
+ADVICE = "use a GGUF from the hub repository antirez/deepseek-v4-gguf, or one that a current llama.cpp converted"
+
+
+def read_config(keys: Keys, stored: Stored) -> dict[str, Any]:
+    for name in stored:
+        if name.endswith(OLD_FORK_NAMES) and not name.startswith("mtp."):
+            raise Ds4jaxError(f"{keys.path}: tensor {name!r} has the name that an old llama.cpp fork gave it; {ADVICE}")
+
+    layers = keys.integer("block_count", most=MAX_LAYERS)
+    drafts = keys.integer("nextn_predict_layers", 0, least=0)
+    if layers > 1 and f"blk.{layers - 1}.nextn.eh_proj" in stored:
+        layers = keys.taken["block_count"] = max(1, layers - max(1, drafts))
+    keys.integer("context_length")
+    keys.integer("embedding_length", axis_size(stored, "token_embd", 1))
+    keys.integer("vocab_size", axis_size(stored, "token_embd", 0))
+    keys.integer("hyper_connection.count", axis_size(stored, "output_hc_base", 0))
+    keys.integer("hyper_connection.sinkhorn_iterations", most=1000)
+    keys.real("hyper_connection.epsilon")
+    _read_attention(keys, stored, layers)
+    _read_rope(keys)
+    _read_experts(keys, stored, layers)
+    return keys.taken
+
+
+def _read_attention(keys: Keys, stored: Stored, layers: int) -> None:
+    heads = keys.integer("attention.head_count", axis_size(stored, ".attn_sinks", 0))
+    width = keys.integer("attention.key_length", axis_size(stored, ".attn_kv", 0))
+    keys.fixed("attention.value_length", width)
+    keys.fixed("attention.head_count_kv", 1)
+    keys.integer("attention.q_lora_rank", axis_size(stored, ".attn_q_a", 0))
+    rows, columns = (axis_size(stored, ".attn_output_a", axis) for axis in (0, 1))
+    groups = keys.integer("attention.output_group_count", columns and heads * width // columns)
+    if heads % groups:
+        raise keys.refuse("attention.output_group_count", groups, f"a divisor of the {heads} heads")
+    keys.integer("attention.output_lora_rank", rows and rows // groups)
+    keys.integer("attention.sliding_window", most=1 << 20)
+    keys.real("attention.layer_norm_rms_epsilon")
+    ratios = [axis_size(stored, f"blk.{layer}.attn_compressor_ape", 0) or 0 for layer in range(layers)]
+    keys.by_layer("attention.compress_ratios", ratios, lambda r: is_integer(r) and r in RATIOS, "0, 4 or 128")
+    keys.integer("attention.indexer.head_count", axis_size(stored, ".indexer.proj", 0))
+    keys.integer("attention.indexer.key_length", axis_size(stored, ".indexer_compressor_norm", 0))
+    keys.integer("attention.indexer.top_k", most=1 << 20)
+
+
+def _read_rope(keys: Keys) -> None:
+    narrowest = min(keys.taken["attention.key_length"], keys.taken["attention.indexer.key_length"])
+    if (rotated := keys.integer("rope.dimension_count", most=narrowest)) % 2:
+        raise keys.refuse("rope.dimension_count", rotated, "even")
+    for key in ("rope.freq_base", "attention.compress_rope_freq_base"):
+        if (base := keys.real(key)) <= 1:
+            raise keys.refuse(key, base, "above 1")
+    keys.fixed("rope.scaling.type", "yarn")
+    keys.real("rope.scaling.factor")
+    keys.integer("rope.scaling.original_context_length")
+    keys.real("rope.scaling.yarn_beta_fast", 32.0)
+    keys.real("rope.scaling.yarn_beta_slow", 1.0)
+
+
+def _read_experts(keys: Keys, stored: Stored, layers: int) -> None:
+    experts = keys.integer("expert_count", axis_size(stored, ".ffn_gate_exps", 0))
+    keys.integer("expert_used_count", axis_size(stored, ".ffn_gate_tid2eid", 1), most=experts)
+    keys.integer("expert_feed_forward_length", axis_size(stored, ".ffn_gate_exps", 1))
+    keys.fixed("expert_shared_count", 1)
+    keys.fixed("expert_gating_func", SQRT_SOFTPLUS)
+    keys.fixed("expert_weights_norm", True)
+    keys.real("expert_weights_scale")
+    tables = sum(name.endswith(".ffn_gate_tid2eid") for name in stored)
+    keys.taken["hash_layer_count"] = min(layers, keys.integer("hash_layer_count", tables, least=0))
+    clamps = keys.by_layer("swiglu_clamp_exp", None, is_positive, "a positive number")
+    keys.by_layer("swiglu_clamp_shexp", clamps, is_positive, "a positive number")
+
+
+def expected_tensors(config: Mapping[str, Any], stored: Stored) -> Iterator[Expected]:
+    vocab, embed = config["vocab_size"], config["embedding_length"]
+    streams = config["hyper_connection.count"]
+    yield matrix("token_embd", vocab, embed)
+    for layer in range(config["block_count"]):
+        for sublayer in ("attn", "ffn"):
+            yield from _hyper_connection(f"blk.{layer}.hc_{sublayer}", streams * (2 + streams), streams * embed, 3)
+            yield Expected(f"blk.{layer}.{sublayer}_norm", (embed,))
+        yield from _attention(config, layer)
+        yield from _experts(config, layer)
+    yield from _hyper_connection("output_hc", streams, streams * embed, 1)
+    yield Expected("output_norm", (embed,))
+    yield matrix("output", vocab, embed)
+
+
+def _hyper_connection(name: str, mixes: int, inputs: int, scales: int) -> Iterator[Expected]:
+    yield Expected(f"{name}_fn", (mixes, inputs))
+    yield Expected(f"{name}_base", (mixes,))
+    yield Expected(f"{name}_scale", (scales,))
+
+
+def _compressor(name: str, ratio: int, width: int, embed: int) -> Iterator[Expected]:
+    outputs = 2 * width if ratio == INDEXED_RATIO else width
+    yield Expected(f"{name}_kv", (outputs, embed))
+    yield Expected(f"{name}_gate", (outputs, embed))
+    yield Expected(f"{name}_ape", (ratio, outputs))
+    yield Expected(f"{name}_norm", (width,))
+
+
+def _attention(config: Mapping[str, Any], layer: int) -> Iterator[Expected]:
+    block, embed, ratio = f"blk.{layer}", config["embedding_length"], config["attention.compress_ratios"][layer]
+    heads, width, rank = (config[f"attention.{key}"] for key in ("head_count", "key_length", "q_lora_rank"))
+    groups, output_rank = config["attention.output_group_count"], config["attention.output_lora_rank"]
+    yield matrix(f"{block}.attn_q_a", rank, embed)
+    yield Expected(f"{block}.attn_q_a_norm", (rank,))
+    yield matrix(f"{block}.attn_q_b", heads * width, rank)
+    yield matrix(f"{block}.attn_kv", width, embed)
+    yield Expected(f"{block}.attn_kv_a_norm", (width,))
+    yield Expected(f"{block}.attn_sinks", (heads,))
+    yield matrix(f"{block}.attn_output_a", groups * output_rank, heads * width // groups)
+    yield matrix(f"{block}.attn_output_b", embed, groups * output_rank)
+    if ratio:
+        yield from _compressor(f"{block}.attn_compressor", ratio, width, embed)
+    if ratio == INDEXED_RATIO:
+        heads, width = config["attention.indexer.head_count"], config["attention.indexer.key_length"]
+        yield Expected(f"{block}.indexer.attn_q_b", (heads * width, rank))
+        yield Expected(f"{block}.indexer.proj", (heads, embed))
+        yield from _compressor(f"{block}.indexer_compressor", ratio, width, embed)
+
+
+def _experts(config: Mapping[str, Any], layer: int) -> Iterator[Expected]:
+    block, embed = f"blk.{layer}", config["embedding_length"]
+    experts, hidden = config["expert_count"], config["expert_feed_forward_length"]
+    yield Expected(f"{block}.ffn_gate_inp", (experts, embed))
+    if layer < config["hash_layer_count"]:
+        shape = config["vocab_size"], config["expert_used_count"]
+        yield Expected(f"{block}.ffn_gate_tid2eid", shape, Role.EXPERT_IDS)
+    else:
+        yield Expected(f"{block}.exp_probs_b.bias", (experts,))
+    yield matrix(f"{block}.ffn_gate_shexp", hidden, embed)
+    yield matrix(f"{block}.ffn_up_shexp", hidden, embed)
+    yield matrix(f"{block}.ffn_down_shexp", embed, hidden)
+    yield from routed_experts(layer, experts, embed=embed, hidden=hidden)

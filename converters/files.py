@@ -1,0 +1,87 @@
+"""Reading bytes and JSON, with every failure turned into a line that names the file."""
+
+import io
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from converters.errors import Ds4jaxError
+
+
+class File:
+    """A file that threads read at once. It is not mapped: a failing disk would then kill the process with SIGBUS."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise Ds4jaxError(f"{path}: not a regular file")
+            self._file = io.FileIO(path)
+        except FileNotFoundError:
+            raise Ds4jaxError(f"{path}: no such file") from None
+        except OSError as error:
+            raise Ds4jaxError(f"{path}: {error.strerror}") from error
+        self.size_bytes, self.modified_ns = status.st_size, status.st_mtime_ns
+
+    def read_into(self, out: np.ndarray | bytearray, offset_bytes: int) -> None:
+        """Fills `out`, which must be contiguous."""
+        rest = memoryview(out).cast("B")  # type: ignore[arg-type]
+        while rest:
+            try:
+                count = os.preadv(self._file.fileno(), [rest], offset_bytes)
+            except OSError as error:
+                raise Ds4jaxError(f"{self.path}: read failed at byte {offset_bytes:,}: {error.strerror}") from error
+            if not count:
+                raise Ds4jaxError(f"{self.path}: the file is cut short: it has no byte {offset_bytes:,}")
+            rest, offset_bytes = rest[count:], offset_bytes + count
+
+    def read(self, offset_bytes: int, size_bytes: int) -> bytearray:
+        data = bytearray(size_bytes)
+        if data:
+            self.read_into(data, offset_bytes)
+        return data
+
+    def require(self, size_bytes: int, what: str) -> None:
+        """Checks that the file reaches the end of `what`."""
+        if size_bytes > self.size_bytes:
+            raise Ds4jaxError(
+                f"{self.path}: the file is cut short: it has {self.size_bytes:,} bytes, and {what} needs {size_bytes:,}"
+            )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> "File":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8 or UTF-16, with or without a byte order mark, and with either line ending."""
+    with File(path) as file:
+        data = file.read(0, file.size_bytes)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise Ds4jaxError(f"{path}: not a text file: {error}") from error
+
+
+def parse_json(text: str | bytearray, path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Ds4jaxError(f"{path}: not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise Ds4jaxError(f"{path}: not a JSON object")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_text(path), path)

@@ -1,0 +1,38 @@
+"""Telling what kind of model a path or name stands for."""
+
+import os
+from pathlib import Path
+
+from converters import hub
+from converters.errors import Ds4jaxError
+from converters.gguf_model import SHARD_NAME, open_gguf
+from converters.model import ModelFiles
+from converters.safetensors_model import CONFIG, open_safetensors
+
+
+def open_model(source: str | os.PathLike[str]) -> ModelFiles:
+    """Opens and checks a GGUF (any shard), a safetensors file or folder, a checkpoint folder or a hub id."""
+    if not os.fspath(source):
+        raise Ds4jaxError("the model's path is empty")
+    path = Path(os.path.expanduser(source))
+    try:
+        if not path.exists():
+            if not (isinstance(source, str) and hub.is_hub_id(source)):
+                raise Ds4jaxError(f"{path}: no such file or folder")
+            return open_safetensors(hub.download(source))
+        if path.is_dir():
+            return _open_folder(path)
+        return open_safetensors(path) if path.suffix == ".safetensors" else open_gguf(path)
+    except OSError as error:
+        raise Ds4jaxError(f"{error.filename or path}: {error.strerror}") from error
+
+
+def _open_folder(folder: Path) -> ModelFiles:
+    if any(folder.glob("*.safetensors")) or ((folder / CONFIG).exists() and not any(folder.glob("*.gguf"))):
+        return open_safetensors(folder)
+    models = {SHARD_NAME.sub(r"\1", path.name): path for path in sorted(folder.glob("*.gguf"))}
+    if len(models) > 1:
+        raise Ds4jaxError(f"{folder}: the folder holds {len(models)} GGUF models; give the path of one")
+    if not models:
+        raise Ds4jaxError(f"{folder}: the folder holds no checkpoint, safetensors or GGUF")
+    return open_gguf(*models.values())

@@ -1,0 +1,92 @@
+"""A model read straight from its GGUF or safetensors files."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int32
+
+from converters.architectures import NAME_MAPS
+from converters.architectures.expected import EXPERT_PARTS, Expected, Role, Stored
+from converters.errors import Ds4jaxError
+from converters.model import TensorInfo, Vocabulary
+from converters.stored import StoredTensor
+from pallas_kernels.quant import ExpertLayout
+
+
+def by_name(tensors: Iterable[StoredTensor]) -> Stored:
+    stored = {}
+    for tensor in tensors:
+        name = tensor.name.removesuffix(".weight")
+        if name in stored:
+            raise Ds4jaxError(f"{tensor.file.path}: tensor {tensor.name!r} appears twice in the model")
+        stored[name] = tensor
+    return stored
+
+
+def _check(expected: Expected, stored: Stored, path: Path) -> None:
+    if expected.name not in stored:
+        suffix = "" if expected.name.endswith(".bias") else ".weight"
+        raise Ds4jaxError(f"{path}: tensor '{expected.name}{suffix}' is missing")
+    tensor = stored[expected.name]
+    holds_ids = expected.role is Role.EXPERT_IDS
+    if (tensor.format.name == "I32") != holds_ids:
+        wanted = "I32" if holds_ids else "a float or quantised type"
+        raise Ds4jaxError(f"{tensor.file.path}: tensor {tensor.name!r} is {tensor.type}, and must be {wanted}")
+    tensor.check_shape(expected.shape)
+
+
+class SourceModel:
+    """`ModelFiles` over stored tensors. Once they have passed its checks, it takes over the files in `stack`."""
+
+    def __init__(
+        self,
+        path: Path,
+        architecture: str,
+        config: Mapping[str, Any],
+        stored: Stored,
+        read_vocabulary: Callable[[int], Vocabulary],
+        stack: ExitStack,
+    ) -> None:
+        self.path, self.architecture, self.config, self._stored = path, architecture, config, stored
+        self.roles: dict[str, Role] = {}
+        for expected in NAME_MAPS[architecture].expected_tensors(config, stored):
+            _check(expected, stored, path)
+            self.roles[expected.name] = expected.role
+        self.tensors: Mapping[str, TensorInfo] = {
+            name: TensorInfo(stored[name].format, stored[name].shape)
+            for name, role in self.roles.items()
+            if role is not Role.EXPERTS
+        }
+        self._experts = [[stored[f"blk.{i}.{part}"] for part in EXPERT_PARTS] for i in range(config["block_count"])]
+        self.expert_layouts = tuple(
+            ExpertLayout.of(gate.format, up.format, down.format, embed=gate.shape[2], hidden=gate.shape[1])
+            for gate, up, down in self._experts
+        )
+        self.vocabulary = read_vocabulary(config["vocab_size"])
+        self.files = sorted({tensor.file for tensor in stored.values()}, key=lambda file: file.path)
+        self._stack = stack.pop_all()
+
+    def read(self, name: str, rows: range | None = None) -> Int32[np.ndarray, "rows words"]:
+        tensor, (height, words) = self._stored[name], self.tensors[name].packed_shape
+        rows = range(height) if rows is None else rows
+        out = np.empty((len(rows), words), np.int32)
+        tensor.read_rows(rows.start, out)
+        experts = self.config["expert_count"]
+        if self.roles[name] is Role.EXPERT_IDS and not 0 <= out.min() <= out.max() < experts:
+            raise Ds4jaxError(f"{tensor.file.path}: tensor {tensor.name!r} names an expert outside 0 to {experts - 1}")
+        return out
+
+    def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"]) -> None:
+        if not 0 <= expert < self.config["expert_count"]:
+            raise IndexError(f"there is no expert {expert}")
+        try:
+            for tensor, part in zip(self._experts[layer], self.expert_layouts[layer].parts, strict=True):
+                tensor.read_expert(expert, out[part.offset_words : part.end_words].reshape(part.rows, -1))
+        except Ds4jaxError as error:
+            raise Ds4jaxError(f"{error} (layer {layer}, expert {expert})") from error
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,88 @@
+"""A tensor where it lies in a GGUF or safetensors file, and reading it as packed rows."""
+
+import dataclasses
+import math
+import threading
+
+import numpy as np
+from jaxtyping import Int32, UInt8
+
+from converters.errors import Ds4jaxError
+from converters.files import File
+from pallas_kernels.quant import FORMATS, Format
+
+BAND_BYTES = 8 << 20  # rows are repacked this much at a time: a whole matrix of any published expert
+
+_thread = threading.local()
+
+
+def _scratch(size_bytes: int) -> UInt8[np.ndarray, " bytes"]:
+    """This thread's buffer. A new one for each read would cost a page fault every 4 KiB."""
+    if len(getattr(_thread, "scratch", ())) < size_bytes:
+        _thread.scratch = np.empty(size_bytes, np.uint8)
+    return _thread.scratch[:size_bytes]
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
+    name: str  # as the file spells it
+    file: File
+    offset_bytes: int
+    type: str  # may be one that is not supported
+    shape: tuple[int, ...]  # NumPy's order
+    expert_stride_rows: int | None = None  # where another matrix lies between one expert's rows and the next's
+    rotary_width: int | None = None  # where each head of this width has its rotary pairs in halves, not adjacent
+
+    @property
+    def format(self) -> Format:
+        if self.type not in FORMATS:
+            raise Ds4jaxError(
+                f"{self.file.path}: tensor {self.name!r} has the unsupported type {self.type}; "
+                f"use a file with only {', '.join(FORMATS)}"
+            )
+        return FORMATS[self.type]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.raw_bytes(self.shape[-1])
+
+    def check_extent(self) -> None:
+        """Checks that the tensor is whole blocks, all within its file."""
+        if self.type not in FORMATS or not self.shape:
+            return
+        if self.shape[-1] % self.format.block_values:
+            raise Ds4jaxError(
+                f"{self.file.path}: tensor {self.name!r} has rows of {self.shape[-1]}, not whole {self.type} blocks"
+            )
+        self.file.require(self.offset_bytes + math.prod(self.shape[:-1]) * self.row_bytes, f"tensor {self.name!r}")
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            raise Ds4jaxError(
+                f"{self.file.path}: tensor {self.name!r} has shape {list(self.shape)}, "
+                f"but the model's settings call for {list(shape)}"
+            )
+
+    def read_rows(self, first: int, out: Int32[np.ndarray, "rows words"]) -> None:
+        """Fills `out` with packed rows from row `first` on, counted through all leading axes."""
+        if self.rotary_width is None:
+            return self._read_in_file_order(first, out)
+        whole = np.empty((self.shape[0], out.shape[1]), np.int32)
+        self._read_in_file_order(0, whole)
+        order = np.arange(len(whole)).reshape(-1, 2, self.rotary_width // 2).swapaxes(1, 2).reshape(-1)
+        out[...] = whole[order[first : first + len(out)]]
+
+    def read_expert(self, expert: int, out: Int32[np.ndarray, "rows words"]) -> None:
+        self._read_in_file_order(expert * (self.expert_stride_rows or self.shape[1]), out)
+
+    def _read_in_file_order(self, first: int, out: Int32[np.ndarray, "rows words"]) -> None:
+        format, row_bytes = self.format, self.row_bytes
+        offset_bytes = self.offset_bytes + first * row_bytes
+        if len(format.fields) == 1 and row_bytes == 4 * out.shape[1]:
+            return self.file.read_into(out, offset_bytes)
+        step = max(1, BAND_BYTES // row_bytes)
+        for start in range(0, len(out), step):
+            band = out[start : start + step]
+            raw = _scratch(len(band) * row_bytes)
+            self.file.read_into(raw, offset_bytes + start * row_bytes)
+            format.pack(raw.reshape(-1, row_bytes), band)

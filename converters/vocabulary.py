@@ -1,0 +1,129 @@
+"""A `Vocabulary` from GGUF keys, or from the tokenizer files beside safetensors."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from converters.errors import Ds4jaxError
+from converters.files import read_json, read_text
+from converters.keys import Keys, is_integer
+from converters.model import Vocabulary
+
+# GGUF's token types
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
+# The models end a turn with these, whichever token a converter recorded.
+END_OF_TURN = ("<｜end▁of▁sentence｜>", "<|end_of_text|>")
+
+
+def _build(
+    path: Path,
+    size: int,
+    *,
+    tokens: list[str],
+    types: list[int],
+    merges: list[str],
+    bos: int | None,
+    stops: Iterable[int | None],
+    chat_template: str | None,
+) -> Vocabulary:
+    if len(tokens) > size:
+        raise Ds4jaxError(f"{path}: the tokenizer has {len(tokens):,} tokens, but the embedding only {size:,} rows")
+    # An embedding may be padded. Its spare rows can still be sampled, so they need tokens, which are never shown.
+    types = types + [UNUSED] * (size - len(tokens))
+    tokens = tokens + [_placeholder(token) for token in range(len(tokens), size)]
+    control = [token for token, kind in enumerate(types) if kind in (UNKNOWN, CONTROL, UNUSED)]
+    user_defined = [token for token, kind in enumerate(types) if kind == USER_DEFINED]
+    ends = [token for token in stops if token is not None] + [t for t in control if tokens[t] in END_OF_TURN]
+    if not ends:
+        raise Ds4jaxError(f"{path}: the tokenizer has no end-of-sequence token")
+    return Vocabulary(tokens, merges, control, user_defined, bos, list(dict.fromkeys(ends)), chat_template)
+
+
+def _placeholder(token: int) -> str:
+    return f"<|unused_{token}|>"
+
+
+def gguf_vocabulary(keys: Keys, size: int) -> Vocabulary:
+    """`size` is the embedding's height."""
+    keys.fixed("tokenizer.ggml.model", "gpt2")
+    tokens = keys.items("tokenizer.ggml.tokens", str)
+    types = keys.items("tokenizer.ggml.token_type", int)
+    if len(types) != len(tokens):
+        raise keys.refuse("tokenizer.ggml.token_type", types, f"one type for each of {len(tokens):,} tokens")
+
+    def special(role: str) -> int | None:
+        key = f"tokenizer.ggml.{role}_token_id"
+        return None if keys.get(key) is None else keys.integer(key, least=0, most=len(tokens) - 1)
+
+    return _build(
+        keys.path,
+        size,
+        tokens=tokens,
+        types=types,
+        merges=keys.items("tokenizer.ggml.merges", str),
+        bos=special("bos"),
+        stops=map(special, ("eos", "eot", "eom")),
+        chat_template=keys.text("tokenizer.chat_template", "") or None,
+    )
+
+
+def folder_vocabulary(folder: Path, size: int) -> Vocabulary:
+    """`size` is the embedding's height."""
+    path = folder / "tokenizer.json"
+    tokens, types, merges = _read_tokenizer(path, size)
+    settings = _optional_keys(folder / "tokenizer_config.json")
+
+    def special(role: str) -> int | None:
+        value = settings.get(f"{role}_token")
+        text = value.get("content") if isinstance(value, dict) else value
+        if text is not None and text not in tokens:
+            raise settings.refuse(f"{role}_token", text, f"a token of {path.name}")
+        return None if text is None else tokens.index(text)
+
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    def all_tokens(value: Any) -> bool:
+        return all(is_integer(token, most=size - 1) for token in listed(value))
+
+    stops = [special("eos")]
+    for name in ("generation_config.json", "config.json"):
+        stops += listed(_optional_keys(folder / name).take("eos_token_id", [], all_tokens, f"token ids below {size}"))
+    template = _chat_template(folder, settings)
+    return _build(
+        path, size, tokens=tokens, types=types, merges=merges, bos=special("bos"), stops=stops, chat_template=template
+    )
+
+
+def _optional_keys(path: Path) -> Keys:
+    return Keys(path, read_json(path) if path.exists() else {})
+
+
+def _read_tokenizer(path: Path, size: int) -> tuple[list[str], list[int], list[str]]:
+    """Returns the tokens, their types and the merges."""
+    document = read_json(path)
+    try:
+        model = document["model"]
+        entries = {token: (text, NORMAL) for text, token in model["vocab"].items()}
+        for added in document.get("added_tokens") or []:
+            entries[added["id"]] = added["content"], CONTROL if added.get("special") else USER_DEFINED
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+        valid = not model.get("byte_fallback") and all(isinstance(text, str) for text, _ in entries.values())
+    except (KeyError, TypeError, AttributeError):
+        valid = False
+    if not valid:
+        raise Ds4jaxError(f"{path}: not a byte-level BPE tokenizer")
+    if not all(is_integer(token, most=size - 1) for token in entries):
+        raise Ds4jaxError(f"{path}: a token's id is outside the embedding's {size:,} rows")
+    ordered = [entries.get(token) or (_placeholder(token), UNUSED) for token in range(size)]
+    return [text for text, _ in ordered], [kind for _, kind in ordered], merges
+
+
+def _chat_template(folder: Path, settings: Keys) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    if isinstance(settings.get("chat_template"), list):
+        named = settings.items("chat_template", dict)
+        default: dict[str, Any] = next((entry for entry in named if entry.get("name") == "default"), {})
+        return Keys(settings.path, default).text("template", "") or None
+    return settings.text("chat_template", "") or None
