@@ -1,0 +1,1 @@
+"""Benchmarks, and the synthetic models that they run on."""
