@@ -1,0 +1,128 @@
+"""Text to token ids and back."""
+
+import codecs
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import SupportsIndex
+
+from converters.errors import Ds4jaxError
+from converters.model import Vocabulary
+from ds4jax.text.bpe import BYTE_OF_SYMBOL, build_encoder, token_bytes
+
+# Reasoning and tool calls are found by these, and model files disagree on whether they are control tokens.
+ALWAYS_SHOWN = ("<think>", "</think>", "｜DSML｜", "<|tool_call|>")
+
+
+class TextStream:
+    """Decodes token by token, holding back the bytes of a character until it is complete."""
+
+    def __init__(self, spell: Callable[[SupportsIndex], bytes]) -> None:
+        self._spell = spell
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: SupportsIndex) -> str:
+        """Returns the text that `token` completes, which may be none."""
+        return self._decoder.decode(self._spell(token))
+
+    def flush(self) -> str:
+        """Ends the text: an unfinished character becomes U+FFFD."""
+        return self._decoder.decode(b"", final=True)
+
+
+class Tokenizer:
+    """A model's byte-level BPE tokenizer. `architecture` picks the patterns that split text before merging."""
+
+    def __init__(self, vocabulary: Vocabulary, architecture: str) -> None:
+        _check_vocabulary(vocabulary)
+        self.size: int = len(vocabulary.tokens)
+        self.bos: int | None = vocabulary.bos
+        self.stops: frozenset[int] = frozenset(vocabulary.stops)
+
+        self._tokens = vocabulary.tokens
+        self._added_ids = frozenset([*vocabulary.control, *vocabulary.user_defined])
+        self.added: dict[str, int] = {self._tokens[i]: i for i in sorted(self._added_ids) if self._tokens[i]}
+        self._hidden = {i for i in (*vocabulary.control, *self.stops) if self._tokens[i] not in ALWAYS_SHOWN}
+        self._encoder = build_encoder(vocabulary, architecture)
+        self._missing_bytes = {b for symbol, b in BYTE_OF_SYMBOL.items() if self._encoder.token_to_id(symbol) is None}
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """Returns the ids of `text`, with no BOS or markers. Only with `special` are added tokens recognised."""
+        check_text(text, "the text")
+        return self.encode_parts(self.split_added(text) if special else [text])
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """Encodes plain text mixed with ids. Neighbouring strings count as one."""
+        ids: list[int] = []
+        for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
+            if is_text:
+                ids += self._encode_plain("".join(map(str, run)))
+            else:
+                ids += map(int, run)
+        return ids
+
+    def split_added(self, text: str) -> list[str | int]:
+        """Returns the ids of the added tokens in `text`, and the text around them."""
+        return [self.added[part] if i % 2 else part for i, part in enumerate(self.added_pattern.split(text))]
+
+    @functools.cached_property
+    def added_pattern(self) -> re.Pattern[str]:
+        """Matches the text of an added token, the longest where several begin at one place."""
+        choices = "|".join(map(re.escape, sorted(self.added, key=len, reverse=True)))
+        return re.compile(f"({choices or '(?!)'})")
+
+    def decode(self, tokens: Iterable[SupportsIndex], *, special: bool = False) -> str:
+        """Returns the text, with U+FFFD for invalid bytes. Only with `special` do control and stop tokens show."""
+        return b"".join(self._spell(token, special=special) for token in tokens).decode(errors="replace")
+
+    def stream(self, *, special: bool = False) -> TextStream:
+        """Returns a decoder whose pieces join to `decode` of all the tokens pushed."""
+        return TextStream(functools.partial(self._spell, special=special))
+
+    def _encode_plain(self, text: str) -> list[int]:
+        # The library drops a byte that has no token without a word, and Granite lacks a few.
+        if self._missing_bytes and not self._missing_bytes.isdisjoint(text.encode()):
+            character = next(c for c in text if not self._missing_bytes.isdisjoint(c.encode()))
+            raise Ds4jaxError(f"the model's vocabulary cannot spell the character U+{ord(character):04X}")
+        return self._encoder.encode(text, add_special_tokens=False).ids
+
+    def _spell(self, token: SupportsIndex, *, special: bool) -> bytes:
+        try:
+            index = operator.index(token)
+        except TypeError:
+            raise Ds4jaxError(f"a token id must be an integer, not {type(token).__name__}") from None
+        if not 0 <= index < self.size:
+            raise Ds4jaxError(f"token id {index} is outside the vocabulary, 0 to {self.size - 1}")
+        if index in self._hidden and not special:
+            return b""
+        return self._tokens[index].encode() if index in self._added_ids else token_bytes(self._tokens[index])
+
+
+def check_text(text: object, name: str) -> None:
+    """Refuses all but a string that UTF-8 can hold. `name` is what the error calls it."""
+    if not isinstance(text, str):
+        raise Ds4jaxError(f"{name} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        found = f"U+{ord(text[error.start]):04X} at character {error.start}"
+        raise Ds4jaxError(f"{name} is not valid Unicode: it has a lone surrogate, {found}") from None
+
+
+def _check_vocabulary(vocabulary: Vocabulary) -> None:
+    size = len(vocabulary.tokens)
+    if not size:
+        raise Ds4jaxError("damaged vocabulary: it has no tokens")
+    check_text("".join(vocabulary.tokens), "damaged vocabulary: a token")
+    named = {
+        "control": vocabulary.control,
+        "user-defined": vocabulary.user_defined,
+        "stop": vocabulary.stops,
+        "BOS": [] if vocabulary.bos is None else [vocabulary.bos],
+    }
+    for kind, ids in named.items():
+        for token in ids:
+            if not 0 <= token < size:
+                raise Ds4jaxError(f"damaged vocabulary: {kind} token {token} is not among its {size} tokens")
