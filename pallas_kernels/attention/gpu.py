@@ -1,0 +1,119 @@
+"""A block takes 16 heads of one token, and runs one online softmax over its sink, window and rows.
+
+Each warp owns a quarter of the width, so keys go straight into registers and serve as values after a transpose;
+only partial scores pass through shared memory. When tokens are too few to fill the card, blocks split the keys.
+"""
+
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import simt
+from pallas_kernels.simt import THREADS, WARPS, Registers
+
+TILE_HEADS = 16
+TILE_KEYS = 32
+WIDTH_MULTIPLE = 128
+ENOUGH_BLOCKS = 128
+NOTHING = -1e30  # the score of no key: finite, so that differences are too
+
+Softmax = tuple[Registers, Registers, Registers]  # the best score, the sum of shares, the sum of values
+
+
+def windowed_attention(
+    queries: Array, sinks: Array, recent: Array, recent_counts: Array, rows: Array, row_counts: Array,
+    selected: Array | None,
+) -> Array:  # fmt: skip
+    batch, tokens, heads, width = queries.shape
+    if width % WIDTH_MULTIPLE:
+        raise ValueError(f"attention: width {width} is not a multiple of {WIDTH_MULTIPLE}")
+    window, total, head_tiles = recent.shape[1] - tokens, batch * tokens, pl.cdiv(heads, TILE_HEADS)
+    most_tiles = pl.cdiv(window, TILE_KEYS) + pl.cdiv(
+        rows.shape[1] if selected is None else selected.shape[2], TILE_KEYS
+    )
+    splits = max(1, min(most_tiles, ENOUGH_BLOCKS // (total * head_tiles)))
+    pieces, groups = np.arange(0, width // WARPS, 32), np.arange(0, TILE_KEYS, 8)
+
+    @simt.kernel(
+        "windowed_attention",
+        blocks=total * splits * head_tiles,
+        out=(
+            jax.ShapeDtypeStruct((total * splits * heads, width), jnp.bfloat16),
+            jax.ShapeDtypeStruct((total * splits, heads), jnp.float32),
+        ),
+        scratch=[simt.shared(TILE_KEYS // 8, THREADS * 4, jnp.float32)],
+    )
+    def kernel(block: Array, queries_gmem: jax.Ref, sinks_gmem: jax.Ref, recent_gmem: jax.Ref, *refs: jax.Ref) -> None:
+        recent_counts_gmem, rows_gmem, row_counts_gmem, *selected_gmem, out_gmem, weights_gmem, scores_smem = refs
+        me, part = simt.thread(), lax.div(block, head_tiles)
+        token, split = lax.div(part, splits), lax.rem(part, splits)
+        sequence, recent_count, row_count = lax.div(token, tokens), recent_counts_gmem[token], row_counts_gmem[token]
+        wanted_heads = me.quad + np.array([0, 8]) + lax.rem(block, head_tiles) * TILE_HEADS
+        my_heads, column = simt.minimum(wanted_heads, heads - 1), me.warp * (width // WARPS) + me.member * 8
+
+        def vectors(ref: jax.Ref, index: Registers) -> Registers:
+            return simt.load(ref, index[:, None], column, pieces, width=8).reshape(index.shape[0], -1)
+
+        q = vectors(queries_gmem, my_heads + token * heads)[None]
+        recent_tiles = lax.div(recent_count + TILE_KEYS - 1, TILE_KEYS)
+        tiles = recent_tiles + lax.div(row_count + TILE_KEYS - 1, TILE_KEYS)
+
+        def from_window(index: Registers) -> Registers:
+            return vectors(recent_gmem, simt.full((), token + (sequence + 1) * window) - index)
+
+        def from_rows(index: Registers) -> Registers:
+            if selected_gmem:
+                index = simt.load(selected_gmem[0], token, index)[:, 0]
+            return vectors(rows_gmem, index + sequence * rows.shape[1])
+
+        def run_tile(turn: Array, softmax: Softmax) -> Softmax:
+            best, shares_sum, values = softmax
+            tile = split + turn * splits
+            in_window = tile < recent_tiles
+            first = lax.select(in_window, tile, tile - recent_tiles) * TILE_KEYS
+            count = lax.select(in_window, recent_count, row_count)
+            keys = lax.cond(in_window, from_window, from_rows, simt.minimum(me.quad + groups + first, count - 1))
+
+            scores = simt.mma(simt.full((1, 2, len(groups), 2), 0.0), q, keys).reshape(-1, 4)
+            simt.barrier()  # the last tile's scores have been read
+            simt.store(scores_smem, np.arange(len(groups)), 4 * me.id, scores)
+            simt.barrier()
+            quarters = np.arange(WARPS)[:, None] * 128
+            scores = simt.load(scores_smem, np.arange(len(groups)), 4 * (me.id & 31), quarters, width=4).sum(0)
+            seen = 2 * me.member + np.add.outer(groups, np.arange(2)).ravel() + first < count
+            scores = simt.where(seen, scores.reshape(2, -1) * width**-0.5, NOTHING)
+
+            new_best = simt.maximum(best, simt.warp_reduce(lax.max, scores.reduce(lax.max, 1), (1, 2)))
+            shares, decay = simt.apply(jnp.exp, scores - new_best[:, None]), simt.apply(jnp.exp, best - new_best)
+            pairs = simt.pack_pair(shares[None, :, ::2], shares[None, :, 1::2])
+            values = simt.mma(values * decay[:, None, None], pairs, simt.transpose_tiles(keys).transpose(1, 0))
+            return new_best, shares_sum * decay + shares.sum(1), values
+
+        has_sink = simt.full((), split).equals(0)
+        start = (
+            simt.where(has_sink, simt.load(sinks_gmem, 0, my_heads)[:, 0], NOTHING),
+            simt.where(has_sink & me.member.equals(0), np.ones(2), 0.0),
+            simt.full((1, 2, 4 * len(pieces), 2), 0.0),
+        )
+        best, shares_sum, values = lax.fori_loop(0, lax.div(tiles - split + splits - 1, splits), run_tile, start)
+        shares_sum = simt.maximum(simt.warp_reduce(operator.add, shares_sum, (1, 2)), 1.0)  # below 1 only if empty
+        values = values.reshape(2, -1, 8) * simt.reciprocal(shares_sum)[:, None, None]
+        real = wanted_heads < heads
+        simt.store(out_gmem, (my_heads + part * heads)[:, None], column, values, pieces, mask=real[:, None])
+        log_weight = best + simt.apply(jnp.log, shares_sum)
+        simt.store(weights_gmem, part, my_heads, log_weight[:, None], mask=real & ((me.warp | me.member) < 1))
+
+    def matrix(x: Array) -> Array:
+        return x.reshape(-1, width).astype(jnp.bfloat16)
+
+    chosen = [] if selected is None else [selected.reshape(total, -1)]
+    window_keys, row_keys = (matrix(recent), recent_counts.ravel()), (matrix(rows), row_counts.ravel())
+    out, log_weights = kernel(matrix(queries), sinks[None], *window_keys, *row_keys, *chosen)
+    if splits > 1:
+        weights = jax.nn.softmax(log_weights.reshape(total, splits, heads, 1), axis=1)
+        out = (weights * out.reshape(total, splits, heads, width)).sum(1)
+    return out.reshape(queries.shape).astype(queries.dtype)

@@ -1,0 +1,31 @@
+"""Hyper-connections: how a sublayer reads from the residual streams, and how it will write back."""
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels import Backend
+from pallas_kernels.hyper import gpu, reference
+from pallas_kernels.hyper.reference import HyperConfig
+
+__all__ = ["HyperConfig", "read_streams"]
+
+
+@jax.jit(static_argnames=("config", "dtype", "backend"))
+def read_streams(
+    streams: Float32[Array, "tokens streams embed"],
+    projected: Float32[Array, "tokens mixes"],
+    scale: Float32[Array, "3"],
+    base: Float32[Array, " mixes"],
+    norm: Float32[Array, " embed"],
+    *,
+    config: HyperConfig,
+    dtype: DTypeLike,
+    backend: Backend,
+) -> tuple[Float[Array, "tokens embed"], Float32[Array, "tokens streams"], Float32[Array, "tokens streams streams"]]:
+    """Returns the sublayer's normed input, its output's weight in each stream, and the mix from stream i to j.
+
+    `projected` is the connection's matrix times the flattened streams, not yet divided by their RMS.
+    """
+    run = {"reference": reference.read_streams, "gpu": gpu.read_streams}[backend]
+    return run(streams, projected, scale, base, norm, config, dtype)

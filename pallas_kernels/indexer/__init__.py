@@ -1,0 +1,31 @@
+"""The indexer: which compressed rows each token attends to."""
+
+import jax
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels import Backend
+from pallas_kernels.indexer import gpu, reference
+
+
+@jax.jit(static_argnames="backend")
+def score_rows(
+    queries: Float[Array, "batch tokens heads width"],
+    weights: Float32[Array, "batch tokens heads"],
+    rows: Float[Array, "batch rows width"],
+    counts: Int32[Array, "batch tokens"],
+    *,
+    backend: Backend,
+) -> Float32[Array, "batch tokens rows"]:
+    """Returns `Σₕ weights[h] · max(queries[h] · row, 0)` for each token's first `counts` rows; the rest is undefined."""
+    return {"reference": reference.score_rows, "gpu": gpu.score_rows}[backend](queries, weights, rows, counts)
+
+
+@jax.jit(static_argnames=("top", "backend"))
+def top_rows(
+    scores: Float32[Array, "batch tokens rows"], counts: Int32[Array, "batch tokens"], *, top: int, backend: Backend
+) -> Int32[Array, "batch tokens top"]:
+    """Returns, in ascending order, the `min(top, counts)` best of each token's first `counts` rows.
+
+    A tie goes to the lower row. Entries after those are undefined. `top` is at most the number of rows.
+    """
+    return {"reference": reference.top_rows, "gpu": gpu.top_rows}[backend](scores, counts, top)

@@ -1,0 +1,80 @@
+"""What the two matmul kernels share: the description of a product, and of the tiles it is cut into."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels import simt
+from pallas_kernels.matmul.decoders import DECODERS, TABLE_WORDS, Decoder, Raw
+from pallas_kernels.quant import Part
+from pallas_kernels.simt import Operand, Registers
+
+COLUMN_MULTIPLE = 128
+
+
+class Tile(NamedTuple):
+    """A few rows of the input that meet the same weights."""
+
+    slot: Array  # the row of the store that holds the weights
+    size: Array  # rows in use; a tile with none is skipped
+    rows: Callable[[Registers], tuple[Registers, Registers]]  # places below `size` -> their input and output rows
+
+
+class Tiling(NamedTuple):
+    count: int
+    size: int
+    outputs: int  # rows of the output; those that no tile names are left unwritten
+    locate: Callable[..., Tile]  # (index, *refs of `tables`)
+    tables: Sequence[Array] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`matrix · x`; or, with `up`, `silu(min(matrix · x, limit)) ⊙ clip(up · x, −limit, limit)`."""
+
+    matrix: Part
+    up: Part | None = None  # of the same format and shape
+    limit: float = float("inf")
+
+    @property
+    def decoder(self) -> Decoder:
+        return DECODERS[self.matrix.format.name]
+
+    @property
+    def table(self) -> np.ndarray:
+        return self.decoder.table() if self.decoder.table else np.zeros((1, TABLE_WORDS), np.int32)
+
+    def rows_per_thread(self, fragments: int) -> int:
+        """A fragment has two halves: two rows of the matrix, or one of the gate and the same of `up`."""
+        return fragments if self.up else 2 * fragments
+
+    def row_starts(self, first: Registers, fragments: int) -> Registers:
+        """`[fragments, 2]`: the word at which each row from `first` on begins. The last row stands in past the end."""
+        rows = np.arange(self.rows_per_thread(fragments)).reshape(fragments, -1)
+        offsets = np.array([self.matrix.offset_words, (self.up or self.matrix).offset_words])
+        return simt.minimum(first + rows, self.matrix.rows - 1) * self.matrix.row_words + offsets
+
+    def fetch(self, store_gmem: jax.Ref, slot: Array, starts: Registers, step: Operand, member: Registers) -> Raw:
+        fields = self.matrix.format.field_starts_bytes(self.matrix.columns)
+
+        def read(field: int, word: Operand, width: int) -> Registers:
+            return simt.load(store_gmem, slot, starts + word, fields[field] // 4, width=width)
+
+        return self.decoder.fetch(read, step, member)
+
+    def stage_table(self, table_gmem: jax.Ref, table_smem: jax.Ref, me: simt.Thread) -> None:
+        if self.decoder.table:
+            simt.copy_async(table_gmem, (0, 4 * me.id, 0), table_smem, (0, 4 * me.id, 0))
+
+    def finish(self, total: Registers) -> Registers:
+        """From `[fragments, 2, n, 2]` sums to `[n, 2, rows_per_thread]` outputs."""
+        if self.up:
+            gate = simt.minimum(total[:, 0], self.limit)
+            up = simt.maximum(simt.minimum(total[:, 1], self.limit), -self.limit)
+            total = gate * simt.reciprocal(1.0 + simt.apply(jnp.exp, gate * -1.0)) * up
+        return total.reshape(-1, *total.shape[-2:]).transpose(1, 2, 0)

@@ -1,0 +1,28 @@
+"""MoE dispatch: each token through the experts that it chose, read from their slots in a pool."""
+
+import jax
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels import Backend
+from pallas_kernels.moe import gpu, reference
+from pallas_kernels.quant import ExpertLayout
+
+
+@jax.jit(static_argnames=("layout", "limit", "experts", "backend"))
+def run_experts(
+    x: Float[Array, "tokens embed"],
+    pool: Int32[Array, "slots record"],
+    slots: Int32[Array, "tokens active"],
+    *,
+    layout: ExpertLayout,
+    limit: float,
+    experts: int,
+    backend: Backend,
+) -> Float[Array, "tokens active embed"]:
+    """Returns `down · (silu(min(gate · x, limit)) ⊙ clip(up · x, −limit, limit))` for each token and slot.
+
+    `slots` has at most `experts` different entries, besides −1. A pair with −1 is skipped and its output is
+    undefined. A pair's output does not depend on the other pairs, and a slot that is not named is never read.
+    """
+    run = {"reference": reference.run_experts, "gpu": gpu.run_experts}[backend]
+    return run(x, pool, slots, layout, limit, experts).reshape(*slots.shape, -1)

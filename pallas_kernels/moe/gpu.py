@@ -1,0 +1,57 @@
+"""Two launches, straight from the slots: gate and up with the activation, then down. Both gather their input rows."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.matmul.gpu import multiply
+from pallas_kernels.matmul.matvec import MAX_TOKENS
+from pallas_kernels.matmul.product import Product, Tile, Tiling
+from pallas_kernels.matmul.tiled import tile_tokens
+from pallas_kernels.moe.grouping import group
+from pallas_kernels.moe.reference import swiglu
+from pallas_kernels.quant import ExpertLayout
+from pallas_kernels.simt import Registers
+
+HEADROOM = 1.3  # over an expert's mean share of the pairs, so that most experts fit one tile
+
+
+def _pair_by_pair(slots: Array, share: int) -> Tiling:
+    def locate(pair: Array, slots_gmem: jax.Ref) -> Tile:
+        slot = slots_gmem[pair]
+        rows = simt.full((), lax.div(pair, share)), simt.full((), pair)
+        return Tile(slot, (slot >= 0).astype(jnp.int32), lambda _: rows)
+
+    return Tiling(slots.size, 1, slots.size, locate, [slots])
+
+
+def _by_expert(slots: Array, share: int, experts: int) -> Tiling:
+    size = tile_tokens(HEADROOM * slots.size / experts)
+    order, *tiles = group(slots, tile=size, experts=experts)
+
+    def locate(index: Array, rows_gmem: jax.Ref, tiles_gmem: jax.Ref) -> Tile:
+        def rows(place: Registers) -> tuple[Registers, Registers]:
+            both = simt.load(rows_gmem, place + tiles_gmem[1, index], 0, width=2)
+            return both[..., 0], both[..., 1]
+
+        return Tile(tiles_gmem[0, index], tiles_gmem[2, index], rows)
+
+    tables = [jnp.stack([order // share, order], axis=1), jnp.stack(tiles)]
+    return Tiling(tiles[0].size, size, slots.size, locate, tables)
+
+
+def run_experts(x: Array, pool: Array, slots: Array, layout: ExpertLayout, limit: float, experts: int) -> Array:
+    tokens, active = slots.shape
+
+    def tiling(share: int) -> Tiling:
+        """Pair p reads input row `p // share`."""
+        flat = slots.reshape(-1)
+        return _pair_by_pair(flat, share) if tokens <= MAX_TOKENS else _by_expert(flat, share, experts)
+
+    if layout.gate.format == layout.up.format:
+        hidden = multiply(x, pool, Product(layout.gate, layout.up, limit), tiling(active), jnp.bfloat16)
+    else:
+        gate, up = (multiply(x, pool, Product(part), tiling(active), jnp.float32) for part in layout.parts[:2])
+        hidden = swiglu(gate, up, limit)
+    return multiply(hidden, pool, Product(layout.down), tiling(1), x.dtype)

@@ -1,0 +1,35 @@
+"""One tile of pairs at a time, so that only one expert is ever decoded."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.matmul import matmul
+from pallas_kernels.moe.grouping import group
+from pallas_kernels.quant import ExpertLayout, Part, QuantMatrix
+
+MAX_TILE = 64
+
+
+def swiglu(gate: Array, up: Array, limit: float) -> Array:
+    return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
+
+
+def run_experts(x: Array, pool: Array, slots: Array, layout: ExpertLayout, limit: float, experts: int) -> Array:
+    tokens, active = slots.shape
+    tile = min(tokens, MAX_TILE)
+    groups = group(slots.reshape(-1), tile=tile, experts=experts)
+
+    def product(x: Array, slot: Array, part: Part) -> Array:
+        words = lax.dynamic_slice(pool, (slot, part.offset_words), (1, part.rows * part.row_words))
+        return matmul(x, QuantMatrix(words.reshape(part.rows, -1), part.format, part.columns), backend="reference")
+
+    def run_tile(index: Array, out: Array) -> Array:
+        slot, places = groups.slots[index], jnp.arange(tile)
+        pairs = jnp.where(places < groups.sizes[index], groups.order[groups.starts[index] + places], slots.size)
+        inputs = x[jnp.minimum(pairs // active, tokens - 1)]
+        hidden = swiglu(product(inputs, slot, layout.gate), product(inputs, slot, layout.up), limit)
+        return out.at[pairs].set(product(hidden.astype(x.dtype), slot, layout.down).astype(x.dtype), mode="drop")
+
+    used = jnp.max(jnp.where(groups.sizes > 0, jnp.arange(groups.sizes.size) + 1, 0))
+    return lax.fori_loop(0, used, run_tile, jnp.zeros((slots.size, x.shape[1]), x.dtype))

@@ -1,0 +1,40 @@
+"""Thread-level programming inside a Mosaic GPU kernel.
+
+Decoding 2-bit weights needs gathers, byte permutes and a fixed place for every value, which Pallas's array
+operations do not give. So a kernel here is written for one of its block's 128 threads, on `Registers`. Each
+primitive is one PTX instruction of Ampere or later, with a `jax.numpy` twin that Pallas's interpreter runs.
+"""
+
+from pallas_kernels.simt.arithmetic import (
+    fma_pairs,
+    half_to_float,
+    masked_xor,
+    pack_pair,
+    permute_bytes,
+    popcount,
+    reciprocal,
+)
+from pallas_kernels.simt.collective import block_scan, block_sum, mma, transpose_tiles, warp_reduce
+from pallas_kernels.simt.launch import interpret, kernel, shared
+from pallas_kernels.simt.memory import await_copies, barrier, copy_async, increment, load, store
+from pallas_kernels.simt.registers import (
+    THREADS,
+    WARPS,
+    Operand,
+    Registers,
+    Thread,
+    apply,
+    full,
+    maximum,
+    minimum,
+    stack,
+    thread,
+    where,
+)
+
+__all__ = [
+    "THREADS", "WARPS", "Operand", "Registers", "Thread", "apply", "await_copies", "barrier", "block_scan",
+    "block_sum", "copy_async", "fma_pairs", "full", "half_to_float", "increment", "interpret", "kernel", "load",
+    "masked_xor", "maximum", "minimum", "mma", "pack_pair", "permute_bytes", "popcount", "reciprocal", "shared",
+    "stack", "store", "thread", "transpose_tiles", "warp_reduce", "where",
+]  # fmt: skip

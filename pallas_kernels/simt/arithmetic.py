@@ -1,0 +1,82 @@
+"""Instructions on one thread's registers. A *pair* is two bfloat16 values in a word, the first in the low half."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.simt import lowering
+from pallas_kernels.simt.launch import interpreting
+from pallas_kernels.simt.registers import Operand, Registers, broadcast
+
+Twin = Callable[..., Array]
+
+
+def instruction(
+    text: str, dtype: DTypeLike = jnp.int32, *, pure: bool = True
+) -> Callable[[Twin], Callable[..., Registers]]:
+    """Decorates the twin of an elementwise PTX instruction."""
+
+    def decorate(twin: Twin) -> Callable[..., Registers]:
+        def build(*operands: list) -> list:
+            return [lowering.ptx(text, inputs, [dtype], pure=pure)[0] for inputs in zip(*operands, strict=True)]
+
+        def run(*operands: Operand) -> Registers:
+            aligned = broadcast(*operands)
+            arrays = [x.value for x in aligned]
+            value = (
+                jax.jit(twin)(*arrays) if interpreting.value else lowering.emit(build, arrays, len(arrays[0]), dtype)
+            )
+            return Registers(value, aligned[0].shape)
+
+        return run
+
+    return decorate
+
+
+def split_pairs(words: Array) -> Array:
+    return lax.bitcast_convert_type(words, jnp.bfloat16).astype(jnp.float32)
+
+
+def join_pairs(values: Array) -> Array:
+    return lax.bitcast_convert_type(values.astype(jnp.bfloat16), jnp.int32)
+
+
+@instruction("cvt.rn.bf16x2.f32 $0, $2, $1;")
+def pack_pair(first: Array, second: Array) -> Array:
+    return join_pairs(jnp.stack([first, second], axis=-1))
+
+
+@instruction("fma.rn.bf16x2 $0, $1, $2, $3;")
+def fma_pairs(a: Array, b: Array, c: Array) -> Array:
+    return join_pairs(split_pairs(a) * split_pairs(b) + split_pairs(c))
+
+
+@instruction("{.reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, low;}", jnp.float32)
+def half_to_float(word: Array) -> Array:
+    """The float16 in the low half."""
+    return lax.bitcast_convert_type(word, jnp.float16)[..., 0].astype(jnp.float32)
+
+
+@instruction("prmt.b32 $0, $1, $2, $3;")
+def permute_bytes(low: Array, high: Array, selector: Array) -> Array:
+    """Byte i is the one of the eight that nibble i of `selector` names, from 0 to 7."""
+    picks = [(selector >> 4 * i) & 7 for i in range(4)]
+    return sum(((jnp.where(p < 4, low, high) >> 8 * (p & 3)) & 255) << 8 * i for i, p in enumerate(picks))  # type: ignore
+
+
+@instruction("lop3.b32 $0, $1, $2, $3, 0x6a;")
+def masked_xor(a: Array, mask: Array, b: Array) -> Array:
+    return (a & mask) ^ b
+
+
+@instruction("popc.b32 $0, $1;")
+def popcount(word: Array) -> Array:
+    return lax.population_count(word)
+
+
+@instruction("rcp.approx.ftz.f32 $0, $1;", jnp.float32)
+def reciprocal(x: Array) -> Array:
+    return 1 / x

@@ -1,0 +1,89 @@
+"""Operations in which a warp's or a block's threads exchange values. All of them must take part."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels.simt import lowering
+from pallas_kernels.simt.arithmetic import instruction, join_pairs, split_pairs
+from pallas_kernels.simt.launch import interpreting
+from pallas_kernels.simt.memory import barrier, load, store
+from pallas_kernels.simt.registers import THREADS, WARPS, Registers, apply, thread, where
+
+_GRID = (WARPS, 8, 4)  # warp, quad, member
+
+
+@instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", pure=False)
+def _exchange(word: Array, distance: Array) -> Array:
+    return jnp.take_along_axis(word, jnp.arange(THREADS) ^ distance, axis=1)
+
+
+@instruction("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", pure=False)
+def transpose_tiles(pairs: Array) -> Array:
+    """Transposes the 8 × 8 matrix in which quad q holds row q, and its member m columns 2m and 2m + 1."""
+    return join_pairs(split_pairs(pairs).reshape(-1, WARPS, 8, 8).swapaxes(2, 3).reshape(-1, THREADS, 2))
+
+
+def mma(total: Registers, a: Registers, b: Registers) -> Registers:
+    """Adds a product of bfloat16 matrices to a float32 one, on the tensor cores, in each warp.
+
+    `a[m, half, k]` are pairs of row `(m, half, quad)`, and `b[n, k]` pairs of column `(n, quad)`. The sum runs over
+    `k` and over a quad's members, so a member may hold any features as long as it holds the same in `a` and `b`.
+    `total[m, half, n, i]` belongs to row `(m, half, quad)` and column `(n, 2 · member + i)`.
+    """
+    (m, _, k), n = a.shape, b.shape[0]
+
+    def twin(total: Array, a: Array, b: Array) -> Array:
+        left, right = split_pairs(a).reshape(2 * m, k, *_GRID, 2), split_pairs(b).reshape(n, k, *_GRID, 2)
+        product = jnp.einsum("rkwqme,nkwcme->rnwqc", left, right).reshape(2 * m, n, THREADS, 2)
+        return total + product.swapaxes(2, 3).reshape(total.shape)
+
+    def build(total: list, a: list, b: list) -> list:
+        text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, "
+        text += lowering.operand_list(10, 4) + ";"
+        for step, column, row in itertools.product(range(0, k, 2), range(n), range(m)):
+            cells = [((2 * row + half) * n + column) * 2 + i for half in (0, 1) for i in (0, 1)]
+            inputs = [a[(2 * row + half) * k + step + i] for i in (0, 1) for half in (0, 1)]
+            inputs += b[column * k + step :][:2] + [total[cell] for cell in cells]
+            for cell, value in zip(cells, lowering.ptx(text, inputs, [jnp.float32] * 4), strict=True):
+                total[cell] = value
+        return total
+
+    arrays = [total.value, a.value, b.value]
+    value = jax.jit(twin)(*arrays) if interpreting.value else lowering.emit(build, arrays, 4 * m * n, jnp.float32)
+    return Registers(value, total.shape)
+
+
+def warp_reduce(fn: Callable[..., Any], x: Registers, distances: Iterable[int]) -> Registers:
+    """Folds over threads: distances (1, 2) within a quad, and (4, 8, 16) across quads. Each gets the result."""
+    for distance in distances:
+        x = apply(fn, x, _exchange(x.view(jnp.int32), distance).view(x.dtype))
+    return x
+
+
+def _warp_totals(total: Registers, totals_smem: jax.Ref) -> Registers:
+    me = thread()
+    barrier()  # an earlier call may still be reading
+    store(totals_smem, 0, me.warp, total[None], mask=(me.id & 31).equals(0))
+    barrier()
+    return load(totals_smem, 0, 0, width=WARPS)
+
+
+def block_sum(x: Registers, totals_smem: jax.Ref) -> Registers:
+    """The sum of one value from every thread. The scratch is `[1, WARPS]`."""
+    return _warp_totals(warp_reduce(operator.add, x, (1, 2, 4, 8, 16)), totals_smem).sum(0)
+
+
+def block_scan(x: Registers, totals_smem: jax.Ref) -> Registers:
+    """The sum of one integer from each thread before this one. The scratch is `[1, WARPS]`."""
+    me, before = thread(), x * 0
+    for distance in (1, 2, 4, 8, 16):
+        other = _exchange(x, distance)
+        before, x = before + where((me.id & distance) > 0, other, 0), x + other
+    return before + where(me.warp > np.arange(WARPS), _warp_totals(x, totals_smem), 0).sum(0)

@@ -1,0 +1,157 @@
+"""A thread's private array, with NumPy's indexing and broadcasting. Every index is known while tracing."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.simt import lowering
+from pallas_kernels.simt.launch import interpreting
+from pallas_kernels.simt.lowering import THREADS
+
+WARPS = THREADS // 32
+
+# Registers; or what is the same in every thread: a number, a NumPy array, a traced scalar.
+type Operand = Any
+
+
+def _binary(fn: Callable[..., Any], *, flipped: bool = False) -> Callable[["Registers", Operand], "Registers"]:
+    return lambda self, other: apply(fn, other, self) if flipped else apply(fn, self, other)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Registers:
+    """`>>` is a logical shift."""
+
+    value: jax.Array  # [size, THREADS]
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    __array_ufunc__ = None  # so that `ndarray + registers` comes here
+    __add__ = __radd__ = _binary(operator.add)
+    __mul__ = __rmul__ = _binary(operator.mul)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, flipped=True)
+    __and__, __or__, __xor__ = _binary(operator.and_), _binary(operator.or_), _binary(operator.xor)
+    __lshift__, __rshift__ = _binary(operator.lshift), _binary(lax.shift_right_logical)
+    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    equals = _binary(operator.eq)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.value.dtype
+
+    @property
+    def _numbers(self) -> np.ndarray:
+        return np.arange(math.prod(self.shape)).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> "Registers":
+        return _pick([self], self._numbers[index])
+
+    def transpose(self, *axes: int) -> "Registers":
+        return _pick([self], self._numbers.transpose(axes))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Registers":
+        return _pick([self], np.broadcast_to(self._numbers, shape))
+
+    def reshape(self, *shape: int) -> "Registers":
+        return Registers(self.value, self._numbers.reshape(shape).shape)
+
+    def astype(self, dtype: DTypeLike) -> "Registers":
+        return Registers(self.value.astype(dtype), self.shape)
+
+    def view(self, dtype: DTypeLike) -> "Registers":
+        return Registers(lax.bitcast_convert_type(self.value, dtype), self.shape)
+
+    def reduce(self, fn: Callable[..., Any], axis: int) -> "Registers":
+        """Folds an axis in halves, so that the steps overlap."""
+        rest = _pick([self], np.moveaxis(self._numbers, axis, 0))
+        odd = []
+        while (size := rest.shape[0]) > 1:
+            odd += [rest[-1]] if size % 2 else []
+            rest = apply(fn, rest[: size // 2], rest[size // 2 : size // 2 * 2])
+        return functools.reduce(functools.partial(apply, fn), odd, rest[0])
+
+    def sum(self, axis: int) -> "Registers":
+        return self.reduce(operator.add, axis)
+
+
+def _pick(sources: Sequence[Registers], numbers: np.ndarray) -> Registers:
+    index, arrays = np.ravel(numbers), [source.value for source in sources]
+    if len(arrays) == 1 and np.array_equal(index, np.arange(len(arrays[0]))):
+        value = arrays[0]
+    elif interpreting.value:
+        value = jax.jit(lambda *arrays: jnp.concatenate(arrays)[index])(*arrays)
+    else:
+        value = lowering.pick(arrays, index)
+    return Registers(value, np.shape(numbers))
+
+
+def stack(parts: Sequence[Registers], axis: int = 0) -> Registers:
+    numbers = parts[0]._numbers
+    return _pick(parts, np.stack([numbers + i * numbers.size for i in range(len(parts))], axis))
+
+
+def _constants(values: np.ndarray) -> Registers:
+    # Through int64, so that a mask such as 0x80008000 wraps.
+    flat = values.ravel().astype(np.float32 if values.dtype.kind == "f" else np.int32)
+    if interpreting.value:
+        value = jax.jit(lambda: jnp.broadcast_to(flat[:, None], (flat.size, THREADS)))()
+    else:
+        value = lowering.emit(
+            lambda: [mgpu.c(v, lowering.mlir_type(flat.dtype)) for v in flat.tolist()], [], flat.size, flat.dtype
+        )
+    return Registers(value, values.shape)
+
+
+def full(shape: tuple[int, ...], x: Operand) -> Registers:
+    """Any operand as registers of this shape."""
+    if isinstance(x, jax.Array):
+        x = Registers(plgpu.layout_cast(jnp.full((1, THREADS), x, x.dtype), lowering.layout(1)), ())
+    elif not isinstance(x, Registers):
+        x = _constants(np.asarray(x))
+    return x.broadcast_to(shape)
+
+
+def broadcast(*operands: Operand) -> list[Registers]:
+    shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands))
+    return [full(shape, x) for x in operands]
+
+
+def apply(fn: Callable[..., jax.Array], *operands: Operand) -> Registers:
+    """An elementwise function that Pallas can lower, such as `jnp.exp`."""
+    aligned = broadcast(*operands)
+    return Registers(fn(*(x.value for x in aligned)), aligned[0].shape)
+
+
+where = functools.partial(apply, lax.select)
+minimum = functools.partial(apply, lax.min)
+maximum = functools.partial(apply, lax.max)
+
+
+class Thread(NamedTuple):
+    """Where a thread is. Tensor cores see a warp as eight quads of four members."""
+
+    id: Registers
+    warp: Registers
+    quad: Registers
+    member: Registers
+
+
+def thread() -> Thread:
+    if interpreting.value:
+        value = lax.broadcasted_iota(jnp.int32, (1, THREADS), 1)
+    else:
+        value = lowering.emit(lambda: lowering.ptx("mov.u32 $0, %tid.x;", [], [jnp.int32], pure=True), [], 1)
+    index = Registers(value, ())
+    return Thread(index, index >> 5, (index >> 2) & 7, index & 3)

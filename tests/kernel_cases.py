@@ -1,0 +1,47 @@
+"""Random operands for the kernels' tests, and a way to run a kernel on whatever this machine has."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import simt
+from pallas_kernels.quant import FORMATS, QuantMatrix
+
+ON_GPU = jax.default_backend() == "gpu"
+WEIGHT_FORMATS = [name for name in FORMATS if name != "I32"]
+# Where a block's float16 scales lie, and the size that gives values of about 1.
+SCALES = {"Q8_0": ([0], 1 / 74), "Q2_K": ([80, 82], 1 / 12), "Q4_K": ([0, 2], 1 / 250), "IQ2_XXS": ([0], 1 / 51)}
+
+
+def on_kernels(operation, *args, **options):
+    with contextlib.nullcontext() if ON_GPU else simt.interpret():
+        return jax.block_until_ready(operation(*args, **options, backend="gpu"))
+
+
+def random_matrix(rng, name, rows, columns, gain=1.0):
+    """Maps inputs of RMS 1 to outputs of RMS about `gain`."""
+    kind, size = FORMATS[name], gain / columns**0.5
+    if name in SCALES:
+        raw = rng.integers(0, 256, (rows, columns // kind.block_values, kind.block_bytes), np.uint8)
+        for offset in SCALES[name][0]:
+            scales = rng.uniform(0.5, 1.5, (*raw.shape[:2], 1)) * size * SCALES[name][1]
+            raw[..., offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
+    else:
+        dtype = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}[name]
+        raw = (rng.standard_normal((rows, columns), np.float32) * size).astype(dtype).view(np.uint8)
+    return QuantMatrix(jnp.asarray(kind.pack(raw.reshape(rows, -1))), kind, columns)
+
+
+def normal(rng, *shape):
+    """Float32 values that bfloat16 holds exactly, so that a kernel and its reference start from the same."""
+    return rng.standard_normal(shape, np.float32).astype(jnp.bfloat16).astype(np.float32)
+
+
+def assert_near(actual, expected, tolerance):
+    """No element is further off than `tolerance` times the RMS of the expected values."""
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=tolerance * np.sqrt(np.mean(expected**2)), equal_nan=False
+    )

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from pallas_kernels.indexer import score_rows, top_rows
+from pallas_kernels.indexer.gpu import RUN, TILE_ROWS
+from pallas_kernels.simt import THREADS
+from tests.kernel_cases import assert_near, normal, on_kernels
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+def test_scores(heads):
+    rng, capacity = np.random.default_rng(0), 2 * TILE_ROWS + 1
+    counts = np.array([[0, 1, TILE_ROWS - 1], [TILE_ROWS, TILE_ROWS + 1, capacity]], np.int32)
+    rows = normal(rng, 2, capacity, 128)
+    rows[0, TILE_ROWS - 1 :] = np.nan
+    args = (normal(rng, 2, 3, heads, 128), normal(rng, 2, 3, heads), rows, counts)
+    visible = np.arange(capacity) < counts[..., None]
+    # The products are exact: only the order of float32 sums differs.
+    assert_near(on_kernels(score_rows, *args)[visible], score_rows(*args, backend="reference")[visible], 1e-5)
+
+
+@pytest.mark.parametrize("top", [32, THREADS + 1])
+@pytest.mark.parametrize("ties", [False, True])
+def test_top_rows_are_the_best_with_ties_to_the_lower(top, ties):
+    rng, capacity = np.random.default_rng(0), 2 * THREADS * RUN + 1
+    counts = np.array([[0, top - 1, top, top + 1], [top + 40, THREADS * RUN, THREADS * RUN + 1, capacity]], np.int32)
+    scores = rng.standard_normal((2, 4, capacity), np.float32)
+    scores = np.round(scores) if ties else scores  # both zeros occur
+    scores[np.arange(capacity) >= counts[..., None]] = np.nan
+    for result in (
+        on_kernels(top_rows, scores, counts, top=top),
+        top_rows(scores, counts, top=top, backend="reference"),
+    ):
+        for index in np.ndindex(counts.shape):
+            expected = np.sort(np.argsort(-scores[index][: counts[index]], kind="stable")[:top])
+            np.testing.assert_array_equal(result[index][: len(expected)], expected)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul.matvec import MAX_TOKENS
+from pallas_kernels.matmul.tiled import TILE_TOKENS
+from tests.kernel_cases import WEIGHT_FORMATS, assert_near, normal, on_kernels, random_matrix
+
+# A weight is rounded to bfloat16 at most twice, by 0.17% RMS each time; the worst of 10⁵ outputs is 5 deviations off.
+TOLERANCE = 0.015
+
+
+def check(name, tokens, rows, columns, groups=1):
+    rng = np.random.default_rng(0)
+    matrix, x = random_matrix(rng, name, rows, columns), normal(rng, tokens, groups * columns)
+    expected = matmul(x, matrix, groups=groups, backend="reference")
+    assert_near(on_kernels(matmul, x, matrix, groups=groups), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
+@pytest.mark.parametrize("tokens", [1, MAX_TOKENS + 1])
+def test_every_format_with_rows_that_fill_no_tile(name, tokens):
+    check(name, tokens, rows=17, columns=768)
+
+
+@pytest.mark.parametrize("tokens", [MAX_TOKENS, TILE_TOKENS[0] + 1, TILE_TOKENS[-1], TILE_TOKENS[-1] + 1])
+def test_token_tile_edges(tokens):
+    check("Q8_0", tokens, rows=129, columns=128)
+
+
+@pytest.mark.parametrize(("name", "columns"), [("Q8_0", 3072), ("F16", 4096), ("IQ2_XXS", 7168)])
+def test_long_rows_in_several_rounds_or_splits(name, columns):
+    check(name, 2, rows=24, columns=columns)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_groups(tokens):
+    check("Q8_0", tokens, rows=3 * 24, columns=256, groups=3)
+
+
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_reference_is_the_product_with_the_decoded_matrix(name, tokens):
+    rng = np.random.default_rng(0)
+    matrix, x = random_matrix(rng, name, 2 * 19, 512), normal(rng, tokens, 2, 512)
+    expected = np.einsum("tgc,grc->tgr", x, np.asarray(matrix.decode(), np.float64).reshape(2, 19, 512))
+    actual = matmul(x.reshape(tokens, -1), matrix, groups=2, backend="reference")
+    assert_near(actual, expected.reshape(tokens, -1), 1e-5)

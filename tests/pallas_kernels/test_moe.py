@@ -1,0 +1,66 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.matmul.matvec import MAX_TOKENS
+from pallas_kernels.matmul.tiled import TILE_TOKENS
+from pallas_kernels.moe import run_experts
+from pallas_kernels.quant import FORMATS, ExpertLayout
+from tests.kernel_cases import ON_GPU, assert_near, normal, on_kernels, random_matrix
+
+EMBED, HIDDEN, LIMIT, SLOTS = 256, 512, 1.5, 4
+Q2 = ("IQ2_XXS", "IQ2_XXS", "Q2_K")
+NOT_A_NUMBER = 0x7FFF7FFF  # in every float type
+# Bfloat16 rounds the weights of three matrices and the hidden vector: about 0.5% RMS in all, and 5 deviations.
+TOLERANCE = 0.03
+
+
+def case(names, slots):
+    """A pool whose unnamed slots are poisoned, an input, and the outputs in float64."""
+    rng = np.random.default_rng(0)
+    layout = ExpertLayout.of(*(FORMATS[name] for name in names), embed=EMBED, hidden=HIDDEN)
+    pool, x = np.full((SLOTS, layout.record_words), NOT_A_NUMBER, np.int32), normal(rng, len(slots), EMBED)
+    expected = np.zeros((*slots.shape, EMBED))
+    for slot in np.unique(slots[slots >= 0]):
+        matrices = [random_matrix(rng, part.format.name, part.rows, part.columns) for part in layout.parts]
+        pool[slot] = np.concatenate([np.ravel(matrix.words) for matrix in matrices])
+        gate, up, down = (np.asarray(matrix.decode(), np.float64).T for matrix in matrices)
+        opened = np.minimum(x @ gate, LIMIT)
+        out = (opened / (1 + np.exp(-opened)) * np.clip(x @ up, -LIMIT, LIMIT)) @ down
+        expected += (slots == slot)[..., None] * out[:, None]
+    return (x, pool, slots.astype(np.int32)), {"layout": layout, "limit": LIMIT, "experts": SLOTS}, expected
+
+
+def check(names, slots):
+    args, options, expected = case(names, slots)
+    used = slots >= 0
+    assert_near(run_experts(*args, **options, backend="reference")[used], expected[used], 1e-4)
+    assert_near(on_kernels(run_experts, *args, **options)[used], expected[used], TOLERANCE)
+
+
+@pytest.mark.parametrize("names", [Q2, ("Q4_K",) * 3, ("BF16", "Q8_0", "F16"), ("F32", "F32", "BF16")], ids="-".join)
+@pytest.mark.parametrize("tokens", [1, MAX_TOKENS + 1])
+def test_formats(names, tokens):
+    check(names, np.tile([3, 1], (tokens, 1)))
+
+
+@pytest.mark.parametrize("tokens", [TILE_TOKENS[-1] * 2, TILE_TOKENS[-1] * 2 + 1])
+def test_every_token_on_one_expert(tokens):
+    check(Q2, np.full((tokens, 1), 2))
+
+
+@pytest.mark.parametrize("tokens", [2, 23])
+def test_skipped_pairs_repeated_choices_and_an_empty_expert(tokens):
+    slots = np.random.default_rng(1).choice([-1, 0, 1, 3], (tokens, 3))
+    slots[0] = 1, 1, -1
+    check(Q2, slots)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs an 18 GiB pool on a GPU")
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_last_slot_lies_past_word_2_to_the_32(tokens):
+    (x, pool, slots), options, expected = case(Q2, np.zeros((tokens, 1)).astype(int))
+    last = 2**32 // pool.shape[1] + 1
+    large = jax.jit(lambda record: jnp.pad(record, ((last, 0), (0, 0))))(pool[:1])
+    assert_near(on_kernels(run_experts, x, large, slots + last, **options), expected, TOLERANCE)

@@ -1,0 +1,38 @@
+"""The interpreter's twins must catch what would be an illegal access on a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
+
+from pallas_kernels import simt
+
+DATA = np.arange(2 * 512, dtype=np.int32).reshape(2, 512)
+
+
+def copy(*, read_row=0, read_shift=0, write_shift=0, threads=simt.THREADS):
+    @simt.kernel("copy", blocks=1, out=jax.ShapeDtypeStruct(DATA.shape, jnp.int32))
+    def kernel(_, source, target):
+        me = simt.thread().id
+        values = simt.load(source, read_row, 4 * (me & 63) + read_shift, width=4)
+        simt.store(target, 0, 4 * me + write_shift, values, mask=me < threads)
+
+    with simt.interpret(), jax.default_device(jax.devices("cpu")[0]):
+        return np.asarray(kernel(DATA))
+
+
+def test_a_masked_store_may_point_outside():
+    np.testing.assert_array_equal(copy(read_row=1, write_shift=256, threads=64)[0, 256:], DATA[1, :256])
+
+
+@pytest.mark.parametrize(
+    "fault", [{"read_row": 2}, {"read_row": -1}, {"read_shift": 260}, {"read_shift": 2}, {"write_shift": 4}], ids=str
+)
+def test_an_access_outside_or_misaligned_raises(fault):
+    try:
+        with pytest.raises(Exception, match="Out-of-bounds"):
+            copy(**fault)
+    finally:
+        jax._src.dispatch.runtime_tokens.clear()
+        reset_gpu_interpret_mode_state()
