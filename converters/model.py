@@ -1,13 +1,16 @@
 """What every kind of model file looks like once it is open."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Int32
 
+from converters.errors import Ds4jaxError
+from converters.files import File
 from pallas_kernels.quant import ExpertLayout, Format
 
 
@@ -38,6 +41,7 @@ class ModelFiles(Protocol):
     """An open, validated model. Names and keys are GGUF's, whatever the source."""
 
     path: Path
+    files: Sequence[File]  # those that identify the weights: every shard, or a checkpoint's manifest
     architecture: str
     config: Mapping[str, Any]  # without the architecture's prefix; every key is present
     vocabulary: Vocabulary
@@ -52,3 +56,14 @@ class ModelFiles(Protocol):
 
     def close(self) -> None:
         """Releases the files."""
+
+
+@contextlib.contextmanager
+def naming_expert(layer: int, expert: int, experts: int) -> Iterator[None]:
+    """Surrounds the reading of an expert, so that an error says which one it was."""
+    if not 0 <= expert < experts:
+        raise IndexError(f"there is no expert {expert}")
+    try:
+        yield
+    except Ds4jaxError as error:
+        raise Ds4jaxError(f"{error} (layer {layer}, expert {expert})") from error

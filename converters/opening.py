@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 from converters import hub
+from converters.checkpoint.manifest import JOURNAL, MANIFEST
+from converters.checkpoint.reader import open_checkpoint
 from converters.errors import Ds4jaxError
 from converters.gguf_model import SHARD_NAME, open_gguf
 from converters.model import ModelFiles
@@ -28,6 +30,8 @@ def open_model(source: str | os.PathLike[str]) -> ModelFiles:
 
 
 def _open_folder(folder: Path) -> ModelFiles:
+    if (folder / MANIFEST).exists() or (folder / JOURNAL).exists():
+        return open_checkpoint(folder)
     if any(folder.glob("*.safetensors")) or ((folder / CONFIG).exists() and not any(folder.glob("*.gguf"))):
         return open_safetensors(folder)
     models = {SHARD_NAME.sub(r"\1", path.name): path for path in sorted(folder.glob("*.gguf"))}

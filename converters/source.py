@@ -1,6 +1,6 @@
 """A model read straight from its GGUF or safetensors files."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from jaxtyping import Int32
 from converters.architectures import NAME_MAPS
 from converters.architectures.expected import EXPERT_PARTS, Expected, Role, Stored
 from converters.errors import Ds4jaxError
-from converters.model import TensorInfo, Vocabulary
+from converters.files import File
+from converters.model import TensorInfo, Vocabulary, naming_expert
 from converters.stored import StoredTensor
 from pallas_kernels.quant import ExpertLayout
 
@@ -51,13 +52,13 @@ class SourceModel:
         stack: ExitStack,
     ) -> None:
         self.path, self.architecture, self.config, self._stored = path, architecture, config, stored
-        self.roles: dict[str, Role] = {}
-        for expected in NAME_MAPS[architecture].expected_tensors(config, stored):
+        self._roles: dict[str, Role] = {}
+        for expected in NAME_MAPS[architecture].expected_tensors(config, stored.keys()):
             _check(expected, stored, path)
-            self.roles[expected.name] = expected.role
+            self._roles[expected.name] = expected.role
         self.tensors: Mapping[str, TensorInfo] = {
             name: TensorInfo(stored[name].format, stored[name].shape)
-            for name, role in self.roles.items()
+            for name, role in self._roles.items()
             if role is not Role.EXPERTS
         }
         self._experts = [[stored[f"blk.{i}.{part}"] for part in EXPERT_PARTS] for i in range(config["block_count"])]
@@ -66,7 +67,7 @@ class SourceModel:
             for gate, up, down in self._experts
         )
         self.vocabulary = read_vocabulary(config["vocab_size"])
-        self.files = sorted({tensor.file for tensor in stored.values()}, key=lambda file: file.path)
+        self.files: Sequence[File] = sorted({tensor.file for tensor in stored.values()}, key=lambda file: file.path)
         self._stack = stack.pop_all()
 
     def read(self, name: str, rows: range | None = None) -> Int32[np.ndarray, "rows words"]:
@@ -75,18 +76,14 @@ class SourceModel:
         out = np.empty((len(rows), words), np.int32)
         tensor.read_rows(rows.start, out)
         experts = self.config["expert_count"]
-        if self.roles[name] is Role.EXPERT_IDS and not 0 <= out.min() <= out.max() < experts:
+        if self._roles[name] is Role.EXPERT_IDS and not 0 <= out.min() <= out.max() < experts:
             raise Ds4jaxError(f"{tensor.file.path}: tensor {tensor.name!r} names an expert outside 0 to {experts - 1}")
         return out
 
     def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"]) -> None:
-        if not 0 <= expert < self.config["expert_count"]:
-            raise IndexError(f"there is no expert {expert}")
-        try:
+        with naming_expert(layer, expert, self.config["expert_count"]):
             for tensor, part in zip(self._experts[layer], self.expert_layouts[layer].parts, strict=True):
                 tensor.read_expert(expert, out[part.offset_words : part.end_words].reshape(part.rows, -1))
-        except Ds4jaxError as error:
-            raise Ds4jaxError(f"{error} (layer {layer}, expert {expert})") from error
 
     def close(self) -> None:
         self._stack.close()

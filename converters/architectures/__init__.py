@@ -1,7 +1,7 @@
 """One name map for each architecture: the keys and tensors that its files must have."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,8 +15,8 @@ class NameMap(Protocol):
     def read_config(self, keys: Keys, stored: Stored) -> dict[str, Any]:
         """Returns every key, checked. An absent one is derived from other keys or from shapes where it can be."""
 
-    def expected_tensors(self, config: Mapping[str, Any], stored: Stored) -> Iterator[Expected]:
-        """Lists the tensors to load, routed experts included."""
+    def expected_tensors(self, config: Mapping[str, Any], present: Container[str]) -> Iterator[Expected]:
+        """Lists the tensors to load, routed experts included. An optional one is listed if it is `present`."""
 
 
 NAME_MAPS: dict[str, NameMap] = {"deepseek4": deepseek4, "granitemoe": granitemoe}

@@ -1,6 +1,6 @@
 """DeepSeek V4, Flash and Pro."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from converters.architectures.expected import MAX_LAYERS, Expected, Role, Stored, axis_size, matrix, routed_experts
@@ -83,7 +83,7 @@ def _read_experts(keys: Keys, stored: Stored, layers: int) -> None:
     keys.by_layer("swiglu_clamp_shexp", clamps, is_positive, "a positive number")
 
 
-def expected_tensors(config: Mapping[str, Any], stored: Stored) -> Iterator[Expected]:
+def expected_tensors(config: Mapping[str, Any], present: Container[str]) -> Iterator[Expected]:
     vocab, embed = config["vocab_size"], config["embedding_length"]
     streams = config["hyper_connection.count"]
     yield matrix("token_embd", vocab, embed)

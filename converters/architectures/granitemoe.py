@@ -1,7 +1,7 @@
 """Granite MoE, with its names in GGUF and in safetensors."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ def read_config(keys: Keys, stored: Stored) -> dict[str, Any]:
     return keys.taken
 
 
-def expected_tensors(config: Mapping[str, Any], stored: Stored) -> Iterator[Expected]:
+def expected_tensors(config: Mapping[str, Any], present: Container[str]) -> Iterator[Expected]:
     vocab, embed, experts = config["vocab_size"], config["embedding_length"], config["expert_count"]
     key_rows = config["attention.head_count_kv"] * config["rope.dimension_count"]
     yield matrix("token_embd", vocab, embed)
@@ -83,7 +83,7 @@ def expected_tensors(config: Mapping[str, Any], stored: Stored) -> Iterator[Expe
         yield Expected(f"{block}.ffn_gate_inp", (experts, embed))
         yield from routed_experts(layer, experts, embed=embed, hidden=config["feed_forward_length"])
     yield Expected("output_norm", (embed,))
-    if "output" in stored:
+    if "output" in present:
         yield matrix("output", vocab, embed)
 
 

@@ -1,0 +1,99 @@
+"""Owning the output folder, and recording which parts of it are safely on disk."""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from converters.checkpoint.manifest import JOURNAL, LOCK, MANIFEST, read_manifest
+from converters.errors import Ds4jaxError
+from converters.files import read_json
+
+LOCK_WAIT_SECONDS = 10.0  # the child of a killed conversion holds the lock until its current write ends
+DRAFT = ".ds4jax-draft"
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[int]:
+    """Locks a folder that is new, empty or a checkpoint, and yields the lock's descriptor."""
+    if folder.exists() and not folder.is_dir():
+        raise Ds4jaxError(f"{folder}: this is a file; name a new or empty folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    names = set(os.listdir(folder)) - {LOCK, DRAFT, "lost+found"}
+    if names and not names & {MANIFEST, JOURNAL}:
+        raise Ds4jaxError(f"{folder}: the folder holds other files; name a new or empty one")
+    with (folder / LOCK).open("ab") as lock:
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while not _try_lock(lock.fileno()):
+            if time.monotonic() > deadline:
+                raise Ds4jaxError(f"{folder}: another conversion is writing to this folder")
+            time.sleep(0.05)
+        yield lock.fileno()
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Journal:
+    """The checksums of each finished part. `origin` identifies the source and the options."""
+
+    def __init__(self, folder: Path, origin: dict[str, Any], command: str) -> None:
+        self._folder, self._header = folder, {"origin": origin, "command": command}
+        self.finished = (folder / MANIFEST).exists()
+        self.checksums: dict[str, list[int]] = {}
+        if self.finished:
+            self._require_origin(read_manifest(folder), "a checkpoint")
+            (folder / JOURNAL).unlink(missing_ok=True)
+            return
+        if (folder / JOURNAL).exists():
+            earlier = read_json(folder / JOURNAL)
+            self._require_origin(earlier, "an unfinished conversion")
+            self.checksums = earlier.get("checksums", {})
+        self._save()
+
+    def _require_origin(self, earlier: dict[str, Any], what: str) -> None:
+        if earlier.get("origin") != self._header["origin"]:
+            raise Ds4jaxError(
+                f"{self._folder}: the folder holds {what} from another source or with other options; "
+                "delete it, or name another folder"
+            )
+
+    def record(self, part: str, checksums: list[int]) -> None:
+        self.checksums[part] = checksums
+        self._save()
+
+    def forget(self, part: str) -> None:
+        if self.checksums.pop(part, None) is not None:
+            self._save()
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        self._replace(MANIFEST, manifest)
+        (self._folder / JOURNAL).unlink()
+
+    def _save(self) -> None:
+        self._replace(JOURNAL, self._header | {"checksums": self.checksums})
+
+    def _replace(self, name: str, document: dict[str, Any]) -> None:
+        draft = self._folder / DRAFT
+        draft.write_text(json.dumps(document), "utf-8")
+        sync(draft)
+        draft.replace(self._folder / name)
+        sync(self._folder)

@@ -1,0 +1,132 @@
+"""Writing a checkpoint in parts, each small in memory and recorded once it is on disk."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from converters.checkpoint import manifest, orbax_process
+from converters.checkpoint.journal import Journal, sync
+from converters.checkpoint.manifest import Piece
+from converters.errors import Ds4jaxError
+from converters.model import ModelFiles, TensorInfo
+
+ITEM_BYTES = 128 << 20  # of one Orbax checkpoint, which is whole in memory while it is saved
+
+Progress = Callable[[int, int], None]
+
+
+def plan_items(tensors: Mapping[str, TensorInfo]) -> dict[str, list[Piece]]:
+    """Deals the tensors into Orbax checkpoints, in order. One that is too large for any is split by rows."""
+    items: dict[str, list[Piece]] = defaultdict(list)
+    number, used_bytes = 0, 0
+    for name, info in tensors.items():
+        height, words = info.packed_shape
+        step = max(1, ITEM_BYTES // (4 * words))
+        for first in range(0, height, step):
+            rows = min(step, height - first)
+            if used_bytes + 4 * words * rows > ITEM_BYTES and used_bytes:
+                number, used_bytes = number + 1, 0
+            used_bytes += 4 * words * rows
+            item = f"dense/{number:04}"
+            items[item].append(Piece(name, item, name if rows == height else f"{name}.from_row_{first}", first, rows))
+    return dict(items)
+
+
+class Writer:
+    """Writes whatever `journal` does not yet record. With `link`, experts are checksummed and not copied."""
+
+    def __init__(
+        self, model: ModelFiles, folder: Path, journal: Journal, link: dict[str, str] | None, progress: Progress
+    ) -> None:
+        self._model, self._folder, self._journal, self._link, self._progress = model, folder, journal, link, progress
+        self._items = plan_items(model.tensors)
+        self._layers = {manifest.expert_file(layer): layer for layer in range(len(model.expert_layouts))}
+        self._sizes_bytes = {item: sum(map(self._piece_bytes, pieces)) for item, pieces in self._items.items()} | {
+            part: model.config["expert_count"] * manifest.record_stride_bytes(model.expert_layouts[layer])
+            for part, layer in self._layers.items()
+        }
+        self.total_bytes, self._done_bytes = sum(self._sizes_bytes.values()), 0
+
+    def write(self, origin: dict[str, Any], lock_descriptor: int) -> None:
+        pending = [part for part in self._sizes_bytes if not (part in self._journal.checksums and self._intact(part))]
+        self._make_room(pending)
+        self._advance(self.total_bytes - sum(self._sizes_bytes[part] for part in pending))
+        with orbax_process.saving(lock_descriptor) as save:
+            for item in filter(self._items.__contains__, pending):
+                self._journal.record(item, self._write_item(item, save))
+        for part in filter(self._layers.__contains__, pending):
+            self._journal.record(part, self._write_experts(part))
+
+        checksums = self._journal.checksums
+        pieces = {p: crc for item in self._items for p, crc in zip(self._items[item], checksums[item], strict=True)}
+        experts = [checksums[part] for part in self._layers]
+        self._journal.finish(
+            manifest.build_manifest(
+                self._model, origin=origin, piece_checksums=pieces, expert_checksums=experts, link=self._link
+            )
+        )
+
+    def _piece_bytes(self, piece: Piece) -> int:
+        return 4 * piece.rows * self._model.tensors[piece.tensor].packed_shape[1]
+
+    def _files(self, part: str) -> dict[Path, int]:
+        """A part's weight files, and their sizes."""
+        if part in self._items:
+            return {self._folder / piece.file: self._piece_bytes(piece) for piece in self._items[part]}
+        return {} if self._link else {self._folder / part: self._sizes_bytes[part]}
+
+    def _intact(self, part: str) -> bool:
+        return all(path.is_file() and path.stat().st_size == size for path, size in self._files(part).items())
+
+    def _make_room(self, pending: list[str]) -> None:
+        for part in pending:
+            self._journal.forget(part)
+            if (path := self._folder / part).is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        needed_bytes = sum(sum(self._files(part).values()) for part in pending)
+        if needed_bytes > (free_bytes := shutil.disk_usage(self._folder).free):
+            raise Ds4jaxError(
+                f"{self._folder}: the checkpoint needs {needed_bytes / 2**30:.2f} GiB more, and the disk has "
+                f"{free_bytes / 2**30:.2f} GiB free; make room and run the same command again"
+            )
+
+    def _advance(self, size_bytes: int) -> None:
+        self._done_bytes += size_bytes
+        self._progress(self._done_bytes, self.total_bytes)
+
+    def _write_item(self, item: str, save: orbax_process.Save) -> list[int]:
+        path = self._folder / item
+        arrays = {piece.array: self._model.read(piece.tensor, piece.span) for piece in self._items[item]}
+        path.mkdir(parents=True)
+        save(path, arrays)
+        if not self._intact(item):
+            raise Ds4jaxError(f"{path}: this release of Orbax did not store each array as one uncompressed chunk")
+        for written in (*path.rglob("*"), path, path.parent):
+            sync(written)
+        self._advance(self._sizes_bytes[item])
+        return [manifest.checksum(array) for array in arrays.values()]
+
+    def _write_experts(self, part: str) -> list[int]:
+        layer, path, checksums = self._layers[part], self._folder / part, []
+        layout = self._model.expert_layouts[layer]
+        padded = np.zeros(manifest.record_stride_bytes(layout) // 4, np.int32)
+        record = padded[: layout.record_words]
+        if not self._link:
+            path.parent.mkdir(exist_ok=True)
+        with open(os.devnull if self._link else path, "wb") as file:
+            for expert in range(self._model.config["expert_count"]):
+                self._model.read_expert(layer, expert, record)
+                checksums.append(manifest.checksum(record))
+                file.write(padded.data)
+                self._advance(padded.nbytes)
+        if not self._link:
+            sync(path)
+            sync(path.parent)
+        return checksums

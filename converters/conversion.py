@@ -1,0 +1,70 @@
+"""From any model that opens to a checkpoint."""
+
+import contextlib
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from converters.checkpoint import manifest
+from converters.checkpoint.journal import Journal, claim
+from converters.checkpoint.writer import Progress, Writer
+from converters.errors import Ds4jaxError
+from converters.model import ModelFiles
+from converters.opening import open_model
+from converters.quantize import Quantized
+
+
+def convert(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    link_experts: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Writes a checkpoint to the folder `out`, or finishes one that the same call began.
+
+    `quantize="q8_0"` quantises the large float matrices. With `link_experts`, the routed experts stay in the source,
+    which must be a GGUF. `progress` is called with the bytes done and the bytes in all.
+    """
+    if quantize is not None and (quantize := str(quantize).lower()) != "q8_0":
+        raise Ds4jaxError(f"cannot quantise to {quantize!r}: the only choice is q8_0")
+    if not os.fspath(out):
+        raise Ds4jaxError("the output folder's path is empty")
+    folder = Path(os.path.expanduser(out))
+    with contextlib.closing(open_model(source)) as original:
+        model = Quantized(original) if quantize else original
+        link = _link(original, model, folder) if link_experts else None
+        origin = _origin(original) | {"quantize": quantize, "link_experts": bool(link_experts)}
+        flags = (["--quantize", quantize] if quantize else []) + (["--link-experts"] if link_experts else [])
+        command = shlex.join(["ds4jax", "convert", str(original.path.absolute()), str(folder.absolute()), *flags])
+        try:
+            with claim(folder) as lock_descriptor:
+                journal = Journal(folder, origin, command)
+                writer = Writer(model, folder, journal, link, progress or (lambda done, total: None))
+                if not journal.finished:
+                    writer.write(origin, lock_descriptor)
+                elif progress:
+                    progress(writer.total_bytes, writer.total_bytes)
+        except OSError as error:
+            raise Ds4jaxError(
+                f"{folder}: cannot write the checkpoint: {error.strerror or error}; put that right and run the same "
+                "command, which resumes"
+            ) from error
+
+
+def _origin(model: ModelFiles) -> dict[str, Any]:
+    """Tells one source from another without reading its weights."""
+    settings = [model.architecture, dict(model.config), vars(model.vocabulary), list(model.tensors)]
+    return {"files": manifest.describe_files(model.files), "settings_crc32": manifest.json_checksum(settings)}
+
+
+def _link(original: ModelFiles, model: ModelFiles, folder: Path) -> dict[str, str]:
+    if original.path.is_dir() or original.path.suffix == ".safetensors":
+        raise Ds4jaxError(f"{original.path}: experts can be linked only to a GGUF")
+    if model.expert_layouts != original.expert_layouts:
+        raise Ds4jaxError(f"{original.path}: its float experts cannot be both quantised and linked")
+    # The file itself is not resolved: in the hub's cache it links to a blob, whose name does not lead to other shards.
+    path = original.path.parent.resolve() / original.path.name
+    return {"absolute": str(path), "relative": os.path.relpath(path, folder.resolve())}
