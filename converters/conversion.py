@@ -45,7 +45,9 @@ def convert(
                 writer = Writer(model, folder, journal, link, progress or (lambda done, total: None))
                 if not journal.finished:
                     writer.write(origin, lock_descriptor)
-                elif progress:
+                    return
+                open_model(folder).close()  # an earlier call's work may have lost files since
+                if progress:
                     progress(writer.total_bytes, writer.total_bytes)
         except OSError as error:
             raise Ds4jaxError(

@@ -28,20 +28,20 @@ def _weight_names(folder: Path) -> list[str]:
     return shard_names(folder / INDEX) if (folder / INDEX).exists() else [WEIGHTS]
 
 
+def _is_whole(folder: Path) -> bool:
+    return all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *_weight_names(folder)))
+
+
 def download(repository: str) -> Path:
     """Returns the folder. A whole copy in the cache is used as it is, with no request."""
     import httpx
     import huggingface_hub
     from huggingface_hub import errors
 
-    cached = huggingface_hub.try_to_load_from_cache(repository, CONFIG)
-    if isinstance(cached, str):
-        folder = Path(cached).parent
-        if all(
-            (folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *_weight_names(folder))
-        ):
-            return folder
     try:
+        cached = huggingface_hub.try_to_load_from_cache(repository, CONFIG)
+        if isinstance(cached, str) and _is_whole(Path(cached).parent):
+            return Path(cached).parent
         # The settings come first, so that a model which cannot run is refused before its weights are fetched.
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=SMALL_FILES))
         if not (folder / CONFIG).exists():
