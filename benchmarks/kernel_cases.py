@@ -21,6 +21,7 @@ MATRICES = {  # name: format, rows, columns, groups
     "output a": ("Q8_0", 8192, 4096, 8),
     "output b": ("Q8_0", 4096, 8192, 1),
     "latents": ("Q8_0", 1536, 4096, 1),
+    "shared": ("Q8_0", 4096, 4096, 1),
     "compressors": ("F16", 2624, 4096, 1),
     "hyper": ("F16", 24, 16384, 1),
 }
@@ -73,7 +74,6 @@ def _experts(gate: str, down: str, tokens: int, experts: int, active: int) -> Ca
 def cases(tokens: int) -> Iterator[Case]:
     """Attention and the indexer are at a context of 32,768."""
     yield from (_matmul(name, tokens) for name in MATRICES)
-    yield _experts("Q8_0", "Q8_0", tokens, 1, 1)
     yield _experts("IQ2_XXS", "Q2_K", tokens, EXPERTS, ACTIVE)
     yield _experts("Q4_K", "Q4_K", tokens, EXPERTS, ACTIVE)
 

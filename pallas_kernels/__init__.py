@@ -3,3 +3,6 @@
 from typing import Literal
 
 Backend = Literal["reference", "gpu"]
+
+WIDTH_MULTIPLE = 128  # the kernels take widths that are multiples of this
+MIN_COMPUTE_CAPABILITY = 8.0  # Ampere

@@ -12,12 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import simt
+from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 TILE_HEADS = 16
 TILE_KEYS = 32
-WIDTH_MULTIPLE = 128
 ENOUGH_BLOCKS = 128
 NOTHING = -1e30  # the score of no key: finite, so that differences are too
 

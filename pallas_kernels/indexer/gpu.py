@@ -8,11 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import simt
+from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 TILE_ROWS = WARPS * 16
-WIDTH_MULTIPLE = 32
 ENOUGH_BLOCKS = 128
 DIGIT_BITS = 8  # two bins for each thread
 RUN = 8  # scores that a thread has in flight

@@ -5,16 +5,17 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from pallas_kernels import WIDTH_MULTIPLE
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.matvec import MAX_TOKENS, matvec
-from pallas_kernels.matmul.product import COLUMN_MULTIPLE, Product, Tile, Tiling
+from pallas_kernels.matmul.product import Product, Tile, Tiling
 from pallas_kernels.matmul.tiled import tile_tokens, tiled
 from pallas_kernels.quant import Part, QuantMatrix
 
 
 def multiply(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTypeLike) -> Array:
-    if product.matrix.columns % COLUMN_MULTIPLE:
-        raise ValueError(f"matmul: {product.matrix.columns} columns are not a multiple of {COLUMN_MULTIPLE}")
+    if product.matrix.columns % WIDTH_MULTIPLE:
+        raise ValueError(f"matmul: {product.matrix.columns} columns are not a multiple of {WIDTH_MULTIPLE}")
     kernel = matvec if tiling.size <= MAX_TOKENS else tiled
     return kernel(x.astype(jnp.bfloat16), store, product, tiling, dtype)
 

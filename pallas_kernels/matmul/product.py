@@ -14,7 +14,6 @@ from pallas_kernels.matmul.decoders import DECODERS, TABLE_WORDS, Decoder, Raw
 from pallas_kernels.quant import Part
 from pallas_kernels.simt import Operand, Registers
 
-COLUMN_MULTIPLE = 128
 
 
 class Tile(NamedTuple):

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels import simt
+from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.matmul.decoders import PIECE, TABLE_WORDS, Raw
-from pallas_kernels.matmul.product import COLUMN_MULTIPLE, Product, Tiling
+from pallas_kernels.matmul.product import Product, Tiling
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 TILE_TOKENS = (16, 32, 64)
@@ -31,7 +31,7 @@ def tiled(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DType
     decoder, rows_per_thread = product.decoder, product.rows_per_thread(FRAGMENTS)
     block_rows = WARPS * 8 * rows_per_thread
     row_tiles = pl.cdiv(product.matrix.rows, block_rows)
-    chunk_columns = max(decoder.step_columns, COLUMN_MULTIPLE)
+    chunk_columns = max(decoder.step_columns, WIDTH_MULTIPLE)
     chunks, steps = product.matrix.columns // chunk_columns, chunk_columns // decoder.step_columns
     copiers, pitch = chunk_columns // PIECE, chunk_columns + BANK_PADDING  # threads that copy a token; its room
 

@@ -1,0 +1,3 @@
+from ds4jax.cli import main
+
+main()

@@ -1,0 +1,145 @@
+"""`bench`, with ds4-bench's flags and its CSV."""
+
+import contextlib
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from converters import Ds4jaxError, open_model
+from ds4jax.cli import common
+from ds4jax.cli.common import MODEL_HELP, load_engine, say
+from ds4jax.engine.sweep import Measurement, Sweep, context_lengths
+from ds4jax.text import Tokenizer, chat_format, read_text
+
+HEADER = (
+    "ctx_tokens,prefill_tokens,prefill_tps,gen_tokens,gen_tps,"
+    "gen_first_ms,gen_steady_tokens,gen_steady_tps,kvcache_bytes"
+)
+# ds4-bench's other flags, with whether each takes a value. Ignoring the first kind changes no figure's meaning.
+IGNORED = {
+    "-t": True, "--threads": True, "--warm-weights": False, "--ssd-streaming-cold": False, "--power": True,
+    "--ssd-streaming-preload-experts": True, "--ssd-streaming-full-layers": True, "--quality": False,
+    "--expert-profile": True, "--dspark-confidence": True,
+}  # fmt: skip
+REFUSED = {
+    "--metal": "use --cuda or --cpu",
+    "--gpu-vram": "set --expert-cache",
+    "--simulate-used-memory": "set --expert-cache and --host-cache",
+    "--gpu-devices": "choose one card with CUDA_VISIBLE_DEVICES",
+    "--cuda-tensor-parallel": "a model runs on one card",
+    "--mtp-model": "there is no speculation",
+    "--dspark": "there is no speculation",
+}
+
+
+def _check_other_flags(words: list[str]) -> None:
+    rest = iter(words)
+    for word in rest:
+        flag, joined, _ = word.partition("=")
+        if flag in REFUSED:
+            raise typer.BadParameter(f"{flag} is not supported: {REFUSED[flag]}")
+        if flag not in IGNORED:
+            raise typer.BadParameter(f"no such option: {word}")
+        if IGNORED[flag] and not joined and next(rest, None) is None:
+            raise typer.BadParameter(f"{flag} needs a value")
+        say(f"note: {flag} has no effect here")
+
+
+def _prompt_tokens(model: str, text: str, system: str | None) -> list[int]:
+    """With `system`, as a chat. The weights are not loaded, so that a short text is refused at once."""
+    with contextlib.closing(open_model(model)) as files:
+        tokenizer = Tokenizer(files.vocabulary, files.architecture)
+        if system is None:
+            return tokenizer.encode(text)
+        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
+        return chat_format(tokenizer, files.vocabulary, files.architecture).render(messages, thinking=False)
+
+
+def csv_row(row: Measurement) -> str:
+    def rate(tokens: int, seconds: float) -> str:
+        return f"{tokens / seconds if tokens else 0:.2f}"
+
+    first, steady = sum(row.step_seconds[:1]), row.step_seconds[1:]
+    prefill = row.context, row.prefill_tokens, rate(row.prefill_tokens, row.prefill_seconds)
+    decode = len(row.decoded), rate(len(row.decoded), row.decode_seconds), f"{1000 * first:.3f}"
+    return ",".join(map(str, (*prefill, *decode, len(steady), rate(len(steady), sum(steady)), row.snapshot_bytes)))
+
+
+def _dump_logits(folder: Path, row: Measurement) -> None:
+    path = folder / f"frontier_{row.context:06d}.logits.json"
+    record = {"version": 1, "frontier_tokens": row.context, "argmax_id": int(row.logits.argmax())}
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps({**record, "vocab": row.logits.size, "logits": row.logits.tolist()}))
+    partial.replace(path)
+
+
+def bench(
+    other: typer.Context,
+    model: Annotated[str, typer.Option("--model", "-m", help=MODEL_HELP)] = "ds4flash.gguf",
+    prompt_file: Annotated[str | None, typer.Option(help="Plain text, with no chat markers.")] = None,
+    chat_prompt_file: Annotated[str | None, typer.Option(help="One user turn, with thinking off.")] = None,
+    system: Annotated[str, typer.Option("--system", "-sys", help="For the chat.")] = "You are a helpful assistant.",
+    ctx_start: Annotated[int, typer.Option(min=1, help="The first context length measured.")] = 2048,
+    ctx_max: Annotated[int, typer.Option(min=1, max=2**31, help="The last.")] = 32768,
+    step_incr: Annotated[int, typer.Option(min=1, help="Add this between lengths.")] = 2048,
+    step_mul: Annotated[float, typer.Option(min=1, max=1e9, help="Above 1, multiply by this instead.")] = 1,
+    gen_tokens: Annotated[int, typer.Option("--gen-tokens", "--tokens", "-n", min=0, help="At each length.")] = 128,
+    ctx_alloc: Annotated[int | None, typer.Option(help="Default: ctx-max + gen-tokens + 1.")] = None,
+    teacher_forced: Annotated[bool, typer.Option("--teacher-forced-decode", help="Decode the file's tokens.")] = False,
+    csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: standard output.")] = None,
+    show_output: Annotated[bool, typer.Option("--show-output", help="Print the decoded text.")] = False,
+    dump_frontier_logits_dir: Annotated[Path | None, typer.Option(help="Gets a JSON file for each length.")] = None,
+    backend: Annotated[str | None, typer.Option(help="cuda or cpu.")] = None,
+    cuda: common.Cuda = False,
+    cpu: common.Cpu = False,
+    ssd_streaming: common.Streaming = False,
+    ssd_streaming_cache_experts: Annotated[str | None, typer.Option(help="N slots, or NGB in GiB.")] = None,
+    expert_cache: common.ExpertCache = "auto",
+    host_cache: common.HostCache = "auto",
+    prefill_chunk: common.PrefillChunk = None,
+    dtype: common.Dtype = "auto",
+) -> None:
+    """Time prefill and decode at a series of context lengths, and write CSV. Compiling is timed apart."""
+    _check_other_flags(other.args)
+    least_context = ctx_max + gen_tokens + 1
+    for wrong, message in [
+        ((prompt_file is None) == (chat_prompt_file is None), "give exactly one of --prompt-file and --chat-prompt-file"),
+        (ctx_start > ctx_max, f"--ctx-start {ctx_start} is past --ctx-max {ctx_max}"),
+        (math.isnan(step_mul), "--step-mul is not a number"),
+        (ctx_alloc is not None and ctx_alloc < least_context, f"--ctx-alloc must be at least {least_context}"),
+        (backend not in (None, "cuda", "cpu"), f"--backend must be cuda or cpu, not {backend}"),
+    ]:
+        if wrong:
+            raise typer.BadParameter(message)
+    if ssd_streaming_cache_experts:
+        expert_cache = re.sub("(?i)gb$", "GiB", ssd_streaming_cache_experts)
+    if csv and not csv.parent.is_dir():
+        raise Ds4jaxError(f"{csv}: no such folder as {csv.parent}")
+
+    file = str(prompt_file or chat_prompt_file)
+    tokens = _prompt_tokens(model, read_text(file), system if chat_prompt_file else None)
+    if len(tokens) < (needed := ctx_max + gen_tokens * teacher_forced):
+        raise Ds4jaxError(f"{file} has {len(tokens):,} tokens, but {needed:,} are needed")
+    if dump_frontier_logits_dir:
+        dump_frontier_logits_dir.mkdir(parents=True, exist_ok=True)
+    engine = load_engine(
+        model, context=ctx_alloc or least_context, expert_cache=expert_cache, host_cache=host_cache, dtype=dtype,
+        streaming=ssd_streaming, prefill_chunk=prefill_chunk, cuda=cuda or backend == "cuda", cpu=cpu or backend == "cpu",
+    )  # fmt: skip
+    lengths = context_lengths(ctx_start, ctx_max, step_incr, step_mul)
+    sweep = Sweep(engine, tokens, lengths, decode=gen_tokens, teacher_forced=teacher_forced)
+    say(f"compile: {sweep.compile_seconds:.1f} s")
+
+    with csv.open("w") if csv else contextlib.nullcontext(sys.stdout) as out:
+        print(HEADER, file=out, flush=True)
+        for row in sweep:
+            print(csv_row(row), file=out, flush=True)
+            if show_output:
+                say(f"at {row.context}: {engine.tokenizer.decode(row.decoded)}")
+            if dump_frontier_logits_dir:
+                _dump_logits(dump_frontier_logits_dir, row)

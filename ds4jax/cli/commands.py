@@ -1,0 +1,109 @@
+"""`run`, `convert` and `perplexity`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+import ds4jax
+from ds4jax.cli import common
+from ds4jax.cli.common import MODEL_HELP, load_engine, progress_bar, say
+from ds4jax.engine.loading import DEFAULT_MODEL
+from ds4jax.engine.sampling import Filters, checked_seed
+from ds4jax.text import StopStrings, read_text
+
+
+def run(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="What to ask.")] = None,
+    prompt_file: Annotated[str | None, typer.Option(help="A file that holds the prompt; - is standard input.")] = None,
+    system: Annotated[str | None, typer.Option("--system", "-sys", help="The system prompt.")] = None,
+    think: Annotated[bool, typer.Option("--think/--nothink", help="Reason first, if the model can.")] = True,
+    raw_prompt: Annotated[bool, typer.Option("--raw-prompt", help="Continue the text, with no chat markers.")] = False,
+    tokens: Annotated[int | None, typer.Option("--tokens", "-n", min=0, help="The most tokens to generate.")] = None,
+    temp: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = Filters.temperature,
+    top_k: Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")] = Filters.top_k,
+    top_p: Annotated[float, typer.Option(help="Keep the fewest tokens with this probability.")] = Filters.top_p,
+    min_p: Annotated[float, typer.Option(help="Keep tokens this likely, relative to the best.")] = Filters.min_p,
+    repetition_penalty: float = Filters.repetition_penalty,
+    presence_penalty: float = Filters.presence_penalty,
+    frequency_penalty: float = Filters.frequency_penalty,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End the answer at this text. May be repeated.")] = None,
+    context: common.Context = None,
+    expert_cache: common.ExpertCache = "auto",
+    host_cache: common.HostCache = "auto",
+    ssd_streaming: common.Streaming = False,
+    prefill_chunk: common.PrefillChunk = None,
+    dtype: common.Dtype = "auto",
+    cuda: common.Cuda = False,
+    cpu: common.Cpu = False,
+) -> None:
+    """Answer one prompt."""
+    if (prompt is None) == (prompt_file is None):
+        raise typer.BadParameter("give exactly one of -p TEXT and --prompt-file FILE")
+    text = prompt if prompt is not None else read_text(str(prompt_file))
+    filters = Filters(temp, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
+    try:  # before the wait for the model
+        filters.checked(), checked_seed(seed), StopStrings(stop or ())
+    except ds4jax.Ds4jaxError as error:
+        raise typer.BadParameter(str(error)) from None
+    if not text.strip():
+        raise typer.BadParameter("the prompt is empty")
+
+    engine = load_engine(
+        model, context=context, expert_cache=expert_cache, host_cache=host_cache, streaming=ssd_streaming,
+        prefill_chunk=prefill_chunk, dtype=dtype, cuda=cuda, cpu=cpu,
+    )  # fmt: skip
+    answer = engine.generate(
+        text, system=system, thinking=think, raw=raw_prompt, max_tokens=tokens, stop=stop or (), seed=seed, **vars(filters)
+    )
+    try:
+        for piece in answer:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    if answer.tokens:
+        read, steps = len(answer.prompt_tokens), len(answer.tokens) - 1
+        say(
+            f"compile: {answer.compile_seconds:.1f} s; prompt: {read} tokens, {read / answer.prefill_seconds:.1f} tokens/s; "
+            f"answer: {steps + 1} tokens"
+            + (f", {steps / answer.decode_seconds:.1f} tokens/s" if steps else "")
+            + (", cut off at the limit" if answer.finish_reason == "length" else "")
+        )
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A GGUF file (any shard), safetensors folder or hub id.")],
+    out: Annotated[str, typer.Argument(help="The checkpoint's folder.")],
+    quantize: Annotated[str | None, typer.Option(help="q8_0 stores float matrices in 8 bits.")] = None,
+    link_experts: Annotated[bool, typer.Option("--link-experts", help="Leave the experts in the GGUF.")] = False,
+) -> None:
+    """Write a checkpoint. If it is stopped, the same command resumes."""
+    start = time.perf_counter()
+    with progress_bar("converting") as progress:
+        ds4jax.convert(source, out, quantize=quantize, link_experts=link_experts, progress=progress)
+    say(f"converting: 100%, wrote {out} in {time.perf_counter() - start:.1f} s")
+
+
+def perplexity(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    file: Annotated[str, typer.Argument(help="A text file; - is standard input.")],
+    context: common.Context = None,
+    expert_cache: common.ExpertCache = "auto",
+    host_cache: common.HostCache = "auto",
+    ssd_streaming: common.Streaming = False,
+    prefill_chunk: common.PrefillChunk = None,
+    dtype: common.Dtype = "auto",
+    cuda: common.Cuda = False,
+    cpu: common.Cpu = False,
+) -> None:
+    """Measure how well the model predicts a text."""
+    if not (text := read_text(file)):
+        raise ds4jax.Ds4jaxError(f"{file} is empty")
+    engine = load_engine(
+        model, context=context, expert_cache=expert_cache, host_cache=host_cache, streaming=ssd_streaming,
+        prefill_chunk=prefill_chunk, dtype=dtype, cuda=cuda, cpu=cpu,
+    )  # fmt: skip
+    tokens = engine.tokenizer.encode(text)
+    print(f"perplexity: {engine.perplexity(tokens):.4f} over {len(tokens) - 1} tokens")

@@ -1,0 +1,1 @@
+"""The memory plan, the jitted steps, conversation state and sampling."""

@@ -1,0 +1,52 @@
+"""Refusing bad arguments at once, by name."""
+
+import math
+import numbers
+import re
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int32
+
+from converters import Ds4jaxError
+
+_UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "t": 1000**4, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise Ds4jaxError(f"{name} must be a whole number {span}, not {value!r}")
+    return int(value)
+
+
+def real(name: str, value: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
+        raise Ds4jaxError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+    return float(value)
+
+
+def budget_bytes(name: str, value: Any, expert_bytes: float) -> int | None:
+    """Reads "auto" as None, a size such as "12GiB", or a count of experts."""
+    text = str(value).strip().lower()
+    if text == "auto":
+        return None
+    if re.fullmatch(r"[0-9]{1,18}", text):
+        return math.ceil(int(text) * expert_bytes)
+    if size := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?((?:[kmgt]i?)?)b", text):
+        return int(float(size[1]) * _UNITS[size[2]])
+    raise Ds4jaxError(f"{name} must be 'auto', a size such as '12GiB', or a count of experts, not {value!r}")
+
+
+def token_ids(tokens: Any, vocab: int) -> Int32[np.ndarray, " tokens"]:
+    try:
+        ids = np.asarray(tokens)
+    except ValueError:
+        ids = np.asarray(None)
+    if ids.shape == (0,):
+        raise Ds4jaxError("there are no tokens: at least one is needed")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise Ds4jaxError("tokens must be a flat sequence of whole numbers; engine.tokenizer.encode makes one of text")
+    if (outside := ids[(ids < 0) | (ids >= vocab)]).size:
+        raise Ds4jaxError(f"token {outside[0]} is outside the vocabulary of {vocab:,}")
+    return ids.astype(np.int32)

@@ -1,0 +1,137 @@
+"""A loaded model."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float32, Int32
+
+from converters import Ds4jaxError, ModelFiles
+from ds4jax.engine.checks import token_ids, whole
+from ds4jax.engine.generation import Generation
+from ds4jax.engine.plan import Plan, size_text
+from ds4jax.engine.sampling import Filters, Sampler
+from ds4jax.engine.session import Session
+from ds4jax.engine.steps import Pools, Runner, State
+from ds4jax.models.base import Compute, LayerState, Model
+from ds4jax.text import StopStrings, Tokenizer, chat_format
+
+Tokens = Sequence[int] | Int32[np.ndarray, " tokens"]
+Messages = Sequence[Mapping[str, str]]
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _blank_state(layers: tuple[jax.ShapeDtypeStruct, ...], structure: object, batch: int) -> State:
+    shapes: tuple[LayerState, ...] = jax.tree.unflatten(structure, layers)  # type: ignore[arg-type]
+    # A log is never read past the position. Left unwritten, it takes no RAM on a CPU until it is used.
+    blank = [
+        LayerState(jax.tree.map(jnp.zeros_like, recent), jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), log))
+        for recent, log in shapes
+    ]
+    return State(jnp.zeros(batch, jnp.int32), tuple(blank))
+
+
+class Engine:
+    """Made by `ds4jax.load`."""
+
+    def __init__(
+        self, files: ModelFiles, tokenizer: Tokenizer, model: Model, pools: Pools, plan: Plan, compute: Compute,
+        device: jax.Device,
+    ) -> None:  # fmt: skip
+        self.model, self.tokenizer, self.context = model, tokenizer, plan.context
+        self._files, self._plan, self._compute, self._device = files, plan, compute, device
+        self._chat = chat_format(tokenizer, files.vocabulary, files.architecture)
+        self._runner, self._vocab = Runner(model, pools, device), files.config["vocab_size"]
+
+    def __str__(self) -> str:
+        plan, layouts = self._plan, self._files.expert_layouts
+        slots, experts = sum(pool.slots for pool in plan.pools), len(layouts) * self._files.config["expert_count"]
+        kernels = "Pallas kernels" if self._compute.backend == "gpu" else "reference operations"
+        held = f"streamed through {slots:,} slots" if plan.streaming else "resident"
+        return (
+            f"{self._files.architecture} on {self._device.device_kind}, {kernels} in {self._compute.dtype}, "
+            f"context {self.context:,}; {experts:,} experts {held} ({size_text(plan.pool_bytes)})"
+        )
+
+    @property
+    def pools(self) -> Pools:
+        """The routed experts on the device, for `ds4jax.step`."""
+        return tuple(self._runner.pools)
+
+    def new_state(self, batch: int = 1) -> State:
+        """The state of `batch` empty sequences, for `ds4jax.step`."""
+        options = {"batch": whole("batch", batch, 1), "context": self.context, "dtype": self._compute.dtype}
+        shapes, structure = jax.tree.flatten(self.model.footprint(self._files.config, **options).state)  # type: ignore
+        with jax.default_device(self._device):
+            return jax.device_put(_blank_state(tuple(shapes), structure, batch), self._device)
+
+    def session(self) -> Session:
+        return Session(self._runner, self.new_state, context=self.context, chunk=self._plan.chunk, vocab=self._vocab)
+
+    def logits(self, tokens: Tokens) -> Float32[np.ndarray, "tokens vocab"]:
+        """The logits after each token."""
+        return np.concatenate(list(self.session()._all_logits(tokens)))
+
+    def perplexity(self, tokens: Tokens) -> float:
+        """Of every token but the first. A text longer than the context is scored in stretches that start afresh."""
+        ids = token_ids(tokens, self._vocab)
+        if len(ids) < 2:
+            raise Ds4jaxError("perplexity needs at least two tokens")
+        total, scored = 0.0, 1
+        for first in range(0, len(ids) - 1, self.context):
+            for logits in self.session()._all_logits(ids[:-1][first : first + self.context]):
+                logits = logits - logits.max(1, keepdims=True)
+                right = logits[np.arange(len(logits)), ids[scored : scored + len(logits)]]
+                total += float(np.sum(np.log(np.exp(logits).sum(1)) - right, dtype=np.float64))
+                scored += len(logits)
+        if not math.isfinite(total):
+            raise Ds4jaxError("the model's logits are not finite")
+        return math.exp(total / (len(ids) - 1))
+
+    def prompt_tokens(
+        self, prompt: str | Messages, *, system: str | None = None, thinking: bool = True, raw: bool = False
+    ) -> list[int]:
+        """What `generate` feeds the model: one user turn, or messages, in the chat format; with `raw`, bare text."""
+        if raw:
+            if not isinstance(prompt, str) or system:
+                raise Ds4jaxError("a raw prompt is one string, with no messages or system text")
+            return self.tokenizer.encode(prompt)
+        if not isinstance(prompt, Sequence):
+            raise Ds4jaxError(f"the prompt must be text or a list of messages, not {type(prompt).__name__}")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        preamble = [{"role": "system", "content": system}] if system else []
+        return self._chat.render([*preamble, *messages], thinking=thinking)
+
+    def generate(
+        self,
+        prompt: str | Messages,
+        *,
+        system: str | None = None,
+        thinking: bool = True,
+        raw: bool = False,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        seed: int | None = None,
+        temperature: float = Filters.temperature,
+        top_k: int = Filters.top_k,
+        top_p: float = Filters.top_p,
+        min_p: float = Filters.min_p,
+        repetition_penalty: float = Filters.repetition_penalty,
+        presence_penalty: float = Filters.presence_penalty,
+        frequency_penalty: float = Filters.frequency_penalty,
+    ) -> Generation:
+        """Streams an answer, until the turn ends, a stop string comes, or `max_tokens` or the context runs out."""
+        ids = self.prompt_tokens(prompt, system=system, thinking=thinking, raw=raw)
+        room = self.context - len(token_ids(ids, self._vocab))
+        if room < 1:
+            raise Ds4jaxError(f"the prompt's {len(ids):,} tokens leave no room in the context of {self.context:,}")
+        count = room if max_tokens is None else min(room, whole("max_tokens", max_tokens, 0))
+        filters = Filters(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
+        with jax.default_device(self._device):
+            sampler = Sampler(filters, seed, ids, self._vocab)
+        stops = StopStrings([stop] if isinstance(stop, str) else stop or ())
+        run_ahead = self._device.platform == "gpu" and not self._plan.streaming
+        return Generation(self.session(), ids, sampler, self.tokenizer, stops, max_tokens=count, run_ahead=run_ahead)

@@ -1,0 +1,62 @@
+"""The token loop."""
+
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+from converters import Ds4jaxError
+from ds4jax.engine.sampling import NOT_FINITE, Sampler
+from ds4jax.engine.session import Session
+from ds4jax.text import StopStrings, Tokenizer
+
+
+class Generation(Iterator[str]):
+    """An answer, as pieces of text. Its attributes fill in as it is read."""
+
+    def __init__(
+        self, session: Session, prompt: list[int], sampler: Sampler, tokenizer: Tokenizer, stops: StopStrings,
+        *, max_tokens: int, run_ahead: bool,
+    ) -> None:  # fmt: skip
+        self.prompt_tokens = prompt
+        self.tokens: list[int] = []  # with the one that ended the turn
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.compile_seconds = self.prefill_seconds = self.decode_seconds = 0.0
+        tokens = self._tokens(session, sampler, max_tokens, run_ahead)
+        self._pieces = filter(None, self._text(tokens, tokenizer, stops))
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def _tokens(self, session: Session, sampler: Sampler, count: int, run_ahead: bool) -> Iterator[int]:
+        """With `run_ahead`, the next step is queued before a token is read, so the device never waits for the host."""
+        if not count:
+            return
+        start = time.perf_counter()
+        session._compile([len(self.prompt_tokens)], decode=count > 1)
+        self.compile_seconds = (compiled := time.perf_counter()) - start
+        logits = session.prefill(self.prompt_tokens).block_until_ready()
+        self.prefill_seconds = time.perf_counter() - compiled
+        first_at = None
+        for left in reversed(range(count)):
+            token, verdict = sampler(logits)
+            if left and run_ahead:
+                logits = session._decode(token)
+            if (number := int(verdict)) == NOT_FINITE:
+                raise Ds4jaxError(f"the logits for token {len(self.tokens) + 1} of the answer are not finite")
+            first_at = first_at or time.perf_counter()
+            self.decode_seconds = time.perf_counter() - first_at
+            yield number
+            if left and not run_ahead:
+                logits = session._decode(token)
+
+    def _text(self, tokens: Iterator[int], tokenizer: Tokenizer, stops: StopStrings) -> Iterator[str]:
+        stream, ended = tokenizer.stream(), False
+        for token in tokens:
+            self.tokens.append(token)
+            ended = token in tokenizer.stops
+            yield stops.push(stream.push(token))
+            if ended or stops.stopped:
+                break
+        rest = "" if stops.stopped else stops.push(stream.flush()) + stops.flush()
+        self.finish_reason = "stop" if ended or stops.stopped else "length"
+        yield rest

@@ -1,0 +1,102 @@
+"""Where every byte will sit, decided before anything is allocated."""
+
+import dataclasses
+import math
+
+import jax
+
+from converters import Ds4jaxError, ModelFiles
+from ds4jax.engine.checks import budget_bytes, whole
+from ds4jax.experts.loading import PoolPlan
+from ds4jax.models.base import Footprint
+
+GIB = 2**30
+MAX_CHUNK = 32768
+AUTO_CHUNKS = {"gpu": (4096, 2048, 512, 128), "cpu": (512, 128)}  # the first that leaves room
+RESERVE_BYTES = GIB // 2  # logits, compiled programs, fragmentation
+HOST_SHARE = 0.75  # of free RAM, when the budget is "auto"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    context: int
+    chunk: int
+    dense_bytes: int
+    state_bytes: int  # of one session
+    scratch_bytes: int
+    pools: tuple[PoolPlan, ...]
+    streaming: bool
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(pool.slots * pool.layout.record_bytes for pool in self.pools)
+
+
+def size_text(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{math.ceil(size_bytes / 2**20)} MiB"
+
+
+def make_plan(
+    files: ModelFiles,
+    footprint: Footprint,
+    *,
+    context: int,
+    expert_cache: str | int,
+    host_cache: str | int,
+    prefill_chunk: str | int,
+    streaming: bool,
+    platform: str,
+    device_bytes: int,
+    host_bytes: int,
+) -> Plan:
+    """`device_bytes` and `host_bytes` are what is free. `streaming` pages experts in on demand even if all fit."""
+    experts, layouts = files.config["expert_count"], files.expert_layouts
+    layers_of = {kind: tuple(i for i, layout in enumerate(layouts) if layout == kind) for kind in layouts}
+    all_bytes = experts * sum(layout.record_bytes for layout in layouts)
+    least_bytes = sum(layout.record_bytes for layout in layers_of)
+    pool_budget = budget_bytes("expert_cache", expert_cache, all_bytes / (experts * len(layouts)))
+    host_budget = budget_bytes("host_cache", host_cache, all_bytes / (experts * len(layouts)))
+    if pool_budget is not None and pool_budget < least_bytes:
+        raise Ds4jaxError(f"expert_cache {expert_cache} holds no expert: give it at least {size_text(least_bytes)}")
+
+    dense = sum(4 * math.prod(tensor.packed_shape) for tensor in files.tensors.values())
+    state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(footprint.state))
+    chunks = AUTO_CHUNKS[platform] if prefill_chunk == "auto" else [whole("prefill_chunk", prefill_chunk, 1, MAX_CHUNK)]
+    needed = least_bytes if pool_budget is None else min(pool_budget, all_bytes)
+    for chunk in (min(size, context) for size in chunks):
+        scratch = chunk * footprint.scratch_bytes_per_token + RESERVE_BYTES
+        room = device_bytes - dense - state - scratch
+        if room >= max(needed, min(scratch, all_bytes)):
+            break
+    if room < needed:
+        advice = f"an expert_cache of {room // 2**20}MiB would fit" if room > least_bytes + 2**20 else (
+            "try a smaller context or prefill_chunk" if device_bytes > dense + RESERVE_BYTES else "the model cannot run here"
+        )  # fmt: skip
+        raise Ds4jaxError(
+            f"{size_text(device_bytes)} of {'GPU memory' if platform == 'gpu' else 'RAM'} is free, but dense weights need "
+            f"{size_text(dense)}, the context {size_text(state)}, scratch {size_text(scratch)} and experts "
+            f"{size_text(needed)}: {advice}"
+        )
+
+    if pool_budget is None:
+        pool_budget = room if platform == "gpu" else max(least_bytes, int(HOST_SHARE * room))
+    streaming = streaming or pool_budget < all_bytes
+    if host_budget is None:  # on a CPU the pool is the cache in RAM
+        host_budget = int(HOST_SHARE * host_bytes) if platform == "gpu" and pool_budget < all_bytes else 0
+    elif streaming and min(host_budget, all_bytes) > host_bytes:
+        raise Ds4jaxError(f"host_cache {host_cache} is more than the {size_text(host_bytes)} of RAM that is free")
+
+    def share(count: int, budget: int, spent: int = 0) -> int:
+        """Every layout keeps the same fraction of its experts."""
+        return min(count, count * (budget - spent) // max(1, all_bytes - spent))
+
+    pools = tuple(
+        PoolPlan(
+            layout,
+            layers,
+            slots=1 + share(experts * len(layers) - 1, pool_budget, least_bytes),
+            host_slots=share(experts * len(layers), host_budget) if streaming else 0,
+        )
+        for layout, layers in layers_of.items()
+    )
+    return Plan(context, chunk, dense, state, scratch, pools, streaming)

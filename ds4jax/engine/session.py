@@ -1,0 +1,145 @@
+"""One sequence's state, and feeding tokens to it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from converters import Ds4jaxError
+from ds4jax.engine.checks import token_ids
+from ds4jax.engine.steps import Hidden, Runner, State
+
+CHUNK_SIZES = (32, 128, 512, 2048, 8192)  # a prompt is cut and padded to these, and to the plan's chunk
+LOGIT_ROWS = 128  # positions whose logits are on the device at once
+
+
+def cut(tokens: int, chunk: int, *, streaming: bool) -> Iterator[tuple[int, int]]:
+    """Yields each chunk's length and padded size."""
+    sizes = [size for size in CHUNK_SIZES if size < chunk] + [chunk]
+    while tokens:
+        size = next((size for size in sizes if size >= tokens), chunk)
+        # Another chunk costs less than one that is mostly padding, unless it would stream the experts again.
+        if not streaming and size > sizes[0] and 2 * tokens <= size:
+            size = sizes[sizes.index(size) - 1]
+        yield min(tokens, size), size
+        tokens -= min(tokens, size)
+
+
+class Snapshot(NamedTuple):
+    """Enough to take the session that it came from back to an earlier position."""
+
+    tokens: list[int]
+    recent: list[Any]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.recent))
+
+
+_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
+_only = jax.jit(lambda logits: logits[0])
+
+
+class Session:
+    """After an error or an interrupt, it is as it was before the call."""
+
+    def __init__(self, runner: Runner, new_state: Callable[[], State], *, context: int, chunk: int, vocab: int) -> None:
+        self._runner, self._new_state = runner, new_state
+        self._context, self._chunk, self._vocab = context, chunk, vocab
+        self._tokens: list[Any] = []
+        self._state: State | None = None  # None until it is needed, and after a step that did not finish
+
+    @property
+    def position(self) -> int:
+        """The number of tokens so far."""
+        return len(self._tokens)
+
+    def prefill(self, tokens: Sequence[int] | Int32[np.ndarray, " tokens"]) -> Float32[Array, " vocab"]:
+        """Appends tokens, and returns the logits after the last."""
+        with self._appending(self._checked(tokens)) as ids:
+            for hidden, length in self._feed(ids):
+                last = hidden, np.array([length], np.int32)
+            return _only(self._runner.last_logits(*last))
+
+    def decode(self, token: int) -> Float32[Array, " vocab"]:
+        """Appends one token, and returns the logits after it."""
+        return self._decode(self._checked([token])[None])
+
+    def _decode(self, token: Int32[Array | np.ndarray, "1 1"]) -> Float32[Array, " vocab"]:
+        """Unchecked, so that a token can come from the device without a wait."""
+        with self._appending([token]):
+            assert self._state
+            logits, self._state = self._runner.decode(self._state, token, np.ones(1, np.int32))
+            return _only(logits)
+
+    def _all_logits(self, tokens: Any) -> Iterator[Float32[np.ndarray, "positions vocab"]]:
+        """Appends tokens, and yields the logits after each, a few positions at a time."""
+        with self._appending(self._checked(tokens)) as ids:
+            for hidden, length in self._feed(ids):
+                rows = min(LOGIT_ROWS, hidden.shape[1])
+                for first in range(0, length, rows):
+                    yield np.asarray(self._runner.logits(hidden, first, rows))[0, : length - first]
+
+    def _compile(self, prompts: Sequence[int], *, decode: bool) -> Float32[Array, " vocab"]:
+        """Runs the programs for prompts of these lengths on padding alone, which changes nothing. Returns logits that
+        mean nothing, for compiling whatever reads them.
+        """
+        sizes = {size for count in prompts for _, size in cut(count, self._chunk, streaming=self._runner.streaming)}
+        none, outputs = np.zeros(1, np.int32), []
+        with self._appending([]):
+            assert self._state
+            for size in sizes:
+                hidden, self._state = self._runner.prefill(self._state, np.zeros((1, size), np.int32), none)
+                outputs.append(_only(self._runner.last_logits(hidden, none)))
+            if decode:
+                logits, self._state = self._runner.decode(self._state, none[None], none)
+                outputs.append(_only(logits))
+            return jax.block_until_ready(outputs)[-1]
+
+    def _snapshot(self) -> Snapshot:
+        with self._appending([]):
+            assert self._state
+            return Snapshot(self._history().tolist(), _copy([layer.recent for layer in self._state.layers]))
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        state, self._state = self._state, None
+        if state and self._history()[: len(snapshot.tokens)].tolist() == snapshot.tokens:
+            layers = zip(state.layers, _copy(snapshot.recent), strict=True)
+            positions = jax.device_put(np.array([len(snapshot.tokens)], np.int32), state.positions.sharding)
+            restored = State(positions, tuple(layer._replace(recent=recent) for layer, recent in layers))
+            self._state = jax.block_until_ready(restored)
+        self._tokens = list(snapshot.tokens)
+
+    def _history(self) -> Int32[np.ndarray, " tokens"]:
+        return np.array([np.asarray(token).item() for token in self._tokens], np.int32)
+
+    def _checked(self, tokens: Any) -> Int32[np.ndarray, " tokens"]:
+        ids = token_ids(tokens, self._vocab)
+        if (total := self.position + len(ids)) > self._context:
+            raise Ds4jaxError(f"{total:,} tokens do not fit the context of {self._context:,}")
+        return ids
+
+    @contextlib.contextmanager
+    def _appending(self, tokens: Any) -> Iterator[Any]:
+        """A step consumes the state. If it does not finish, the next call computes the state again."""
+        try:
+            if self._state is None:
+                self._state = self._new_state()
+                for _ in self._feed(self._history()):
+                    pass
+            yield tokens
+            self._tokens.extend(tokens)
+        except BaseException:
+            self._state = None
+            raise
+
+    def _feed(self, ids: Int32[np.ndarray, " tokens"]) -> Iterator[tuple[Hidden, int]]:
+        for length, size in cut(len(ids), self._chunk, streaming=self._runner.streaming):
+            assert self._state
+            padded, ids = np.pad(ids[:length], (0, size - length))[None], ids[length:]
+            hidden, self._state = self._runner.prefill(self._state, padded, np.array([length], np.int32))
+            yield hidden, length

@@ -1,0 +1,37 @@
+"""Dense weights, from the files to the device."""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Array, Shaped
+
+from converters import ModelFiles
+from pallas_kernels.quant import QuantMatrix, decode
+
+_decode = jax.jit(decode, static_argnums=(1, 2))
+
+
+class FileWeights:
+    def __init__(self, files: ModelFiles, device: jax.Device, advance: Callable[[int], None]) -> None:
+        """`advance` is told of the bytes loaded."""
+        self._files, self._device, self._advance = files, device, advance
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files.tensors
+
+    def _load(self, names: list[str]) -> QuantMatrix:
+        parts, info = [self._files.read(name) for name in names], self._files.tensors[names[0]]
+        words = jax.device_put(parts[0] if len(parts) == 1 else np.concatenate(parts), self._device)
+        self._advance(words.nbytes)
+        return QuantMatrix(words, info.format, info.shape[-1])
+
+    def array(self, name: str) -> Shaped[Array, "..."]:
+        matrix = self._load([name])
+        return _decode(matrix.words, matrix.format, matrix.columns).reshape(self._files.tensors[name].shape)
+
+    def matrices(self, *names: str) -> tuple[tuple[QuantMatrix, ...], tuple[int, ...]]:
+        tensors = self._files.tensors
+        runs = itertools.groupby(names, lambda name: tensors[name].format)
+        return tuple(self._load(list(run)) for _, run in runs), tuple(tensors[name].shape[0] for name in names)

@@ -1,0 +1,67 @@
+"""The host callback that brings a layer's missing experts into a pool, in place."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jaxtyping import Array, Bool, Int32
+
+from ds4jax.experts.host import HostCache
+from ds4jax.experts.link import Link
+from ds4jax.experts.slots import Key, Slots
+
+
+class Pager:
+    """An exception in a callback would cost the step its donated buffers. So it is kept for `take_error`, and until
+    then every request is answered with no slots.
+    """
+
+    def __init__(self, slots: int, host: HostCache, link: Link) -> None:
+        self.slots, self._host, self._link = Slots(slots), host, link
+        self._error: BaseException | None = None
+
+    def page_in(
+        self, words: Int32[Array, "slots record"], layer: Int32[Array, ""], wanted: Bool[Array, " experts"]
+    ) -> tuple[Int32[Array, "slots record"], Int32[Array, " experts"]]:
+        """Returns the pool, and the slots of as many wanted experts as it can hold; −1 for the others."""
+        table = jax.ShapeDtypeStruct((1, wanted.size), jnp.int32)
+        call = buffer_callback(self._serve, (words, table), input_output_aliases={0: 0})
+        words, slots = call(words, jnp.append(wanted.astype(jnp.int32), layer))
+        return words, slots[0]
+
+    def take_error(self) -> BaseException | None:
+        """What went wrong in the steps that have finished."""
+        error, self._error = self._error, None
+        return error
+
+    def _serve(self, context: Any, outputs: tuple[Any, Any], _: Any, request: Any) -> None:
+        pool, reply = outputs
+        with self._link.attached(context):
+            wanted = self._link.download(request)
+            layer, table = int(wanted[-1]), np.full(wanted.size - 1, -1, np.int32)
+            try:
+                keys = [] if self._error else [(layer, expert) for expert in np.flatnonzero(wanted[:-1]).tolist()]
+                for (_, expert), slot in self._bring(keys, pool).items():
+                    table[expert] = slot
+            except BaseException as error:
+                self._error = error
+            self._link.upload(reply, 0, table)
+
+    def _bring(self, keys: list[Key], pool: Any) -> dict[Key, int]:
+        placed = self.slots.find(keys)
+        missing = [key for key in keys if key not in placed][: self.slots.count - len(placed)]
+        claimed = {key: self.slots.claim() for key in missing}
+
+        def upload(key: Key, record: np.ndarray) -> None:
+            self._link.upload(pool, claimed[key], record)
+            placed[key] = claimed.pop(key)
+            self.slots.commit(key, placed[key])
+
+        try:
+            self._host.fetch(missing, upload)
+        finally:
+            for slot in claimed.values():
+                self.slots.release(slot)
+        return placed

@@ -1,0 +1,7 @@
+"""The architectures, as Flax modules."""
+
+from ds4jax.models.base import Model
+from ds4jax.models.deepseek.model import DeepSeekV4
+from ds4jax.models.granite.model import GraniteMoe
+
+ARCHITECTURES: dict[str, type[Model]] = {"deepseek4": DeepSeekV4, "granitemoe": GraniteMoe}

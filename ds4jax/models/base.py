@@ -1,0 +1,96 @@
+"""What an architecture is given, and what it gives the engine."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
+
+from pallas_kernels import Backend
+from pallas_kernels.quant import QuantMatrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    backend: Backend
+    dtype: DTypeLike  # of products' inputs and of caches; sums, norms and residuals are always float32
+
+
+class Weights(Protocol):
+    """A model's tensors, by their GGUF names."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def array(self, name: str) -> Shaped[Array, "..."]:
+        """A small tensor, decoded."""
+
+    def matrices(self, *names: str) -> tuple[tuple[QuantMatrix, ...], tuple[int, ...]]:
+        """These matrices, with neighbours of one format joined into one; and the number of rows under each name."""
+
+
+class Chunk(NamedTuple):
+    """The next tokens of each sequence. Those past its length are padding, and leave no trace in the state."""
+
+    tokens: Int32[Array, "batch tokens"]
+    starts: Int32[Array, " batch"]
+    lengths: Int32[Array, " batch"]
+
+    @property
+    def positions(self) -> Int32[Array, "batch tokens"]:
+        return self.starts[:, None] + jnp.arange(self.tokens.shape[1])
+
+    @property
+    def valid(self) -> Bool[Array, "batch tokens"]:
+        return jnp.arange(self.tokens.shape[1]) < self.lengths[:, None]
+
+
+class LayerState(NamedTuple):
+    """Two pytrees of arrays, each with a leading batch axis."""
+
+    recent: Any  # rewritten by every step, so going back needs a copy
+    log: Any  # only appended to, and never read past the position
+
+
+class Routes(NamedTuple):
+    experts: Int32[Array, "batch tokens active"]
+    weights: Float32[Array, "batch tokens active"]
+
+
+# (input, routes, the SwiGLU limit) -> the weighted sum of the chosen experts' outputs
+type Experts = Callable[[Float[Array, "batch tokens embed"], Routes, float], Float32[Array, "batch tokens embed"]]
+
+
+class Footprint(NamedTuple):
+    """What the engine must know before any weight is loaded."""
+
+    state: tuple[LayerState, ...]  # of `jax.ShapeDtypeStruct`
+    scratch_bytes_per_token: int  # an upper bound on a prefill step's temporaries
+    kernel_widths: tuple[int, ...]  # the sizes that kernels cut into tiles
+
+
+class Model(nnx.Module):
+    """`head(blocks(embed(tokens)))`. A block is called as `block(hidden, state, chunk, experts) -> (hidden, state)`."""
+
+    embed: Callable[[Int32[Array, "batch tokens"]], Float32[Array, "batch tokens ..."]]
+    blocks: nnx.List
+    head: Callable[[Float32[Array, "batch tokens ..."]], Float32[Array, "batch tokens vocab"]]
+
+    def __init__(self, keys: Mapping[str, Any], weights: Weights, compute: Compute) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def footprint(keys: Mapping[str, Any], *, batch: int, context: int, dtype: DTypeLike) -> Footprint:
+        raise NotImplementedError
+
+
+def key(name: str) -> Any:
+    """A config field that `read_config` fills from this GGUF key."""
+    return dataclasses.field(metadata={"key": name})
+
+
+def read_config[Config](kind: type[Config], keys: Mapping[str, Any]) -> Config:
+    values = (keys[field.metadata["key"]] for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(*(tuple(value) if isinstance(value, list) else value for value in values))

@@ -1,0 +1,42 @@
+"""Grouped-query attention over a cache, a span of keys at a time, so that the cost follows the tokens in use."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32
+
+from ds4jax.models.base import Chunk
+
+SPAN = 256
+NOTHING = -1e30  # the score of no key: finite, so that differences are too
+
+Softmax = tuple[Array, Array, Array]  # the best score, the sum of shares, the sum of values
+
+
+def attend(
+    queries: Float[Array, "batch tokens key_heads group width"],
+    keys: Float[Array, "batch capacity key_heads width"],
+    values: Float[Array, "batch capacity key_heads width"],
+    chunk: Chunk,
+) -> Float32[Array, "batch tokens key_heads group width"]:
+    """Causal, with queries already scaled. The capacity is a multiple of `SPAN`; unused rows may hold anything."""
+    ends = chunk.starts + chunk.lengths
+
+    def product(formula: str, a: Array, b: Array) -> Array:
+        return jnp.einsum(formula, a.astype(b.dtype), b, precision="highest", preferred_element_type=jnp.float32)
+
+    def add_span(index: Array, softmax: Softmax) -> Softmax:
+        best, shares_sum, total = softmax
+        places = index * SPAN + jnp.arange(SPAN)
+        written = (places < ends[:, None])[..., None, None]
+        k, v = (jnp.where(written, lax.dynamic_slice_in_dim(x, index * SPAN, SPAN, 1), 0) for x in (keys, values))
+        seen = (places <= chunk.positions[..., None])[:, :, None, None]
+        scores = jnp.where(seen, product("bthgw,bshw->bthgs", queries, k), NOTHING)
+        new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
+        shares, decay = jnp.exp(scores - new_best), jnp.exp(best - new_best)
+        total = total * decay + product("bthgs,bshw->bthgw", shares, v)
+        return new_best, shares_sum * decay + shares.sum(-1, keepdims=True), total
+
+    zeros = jnp.zeros(queries.shape, jnp.float32)
+    start = zeros[..., :1] + NOTHING, zeros[..., :1], zeros
+    _, shares_sum, total = lax.fori_loop(0, (ends.max(initial=1) + SPAN - 1) // SPAN, add_span, start)
+    return total / shares_sum

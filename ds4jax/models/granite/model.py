@@ -1,0 +1,100 @@
+"""A plain transformer with a softmax router, and a constant factor at each of four places."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float32, Int32
+
+from ds4jax.models.base import Chunk, Compute, Experts, Footprint, LayerState, Model, Routes, Weights, key, read_config
+from ds4jax.models.granite.attention import SPAN, attend
+from ds4jax.models.layers import Linear, RMSNorm, append, best, rotate
+
+Hidden = Float32[Array, "batch tokens embed"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    layers: int = key("block_count")
+    embed: int = key("embedding_length")
+    epsilon: float = key("attention.layer_norm_rms_epsilon")
+    heads: int = key("attention.head_count")
+    key_heads: int = key("attention.head_count_kv")
+    head_width: int = key("rope.dimension_count")
+    rope_base: float = key("rope.freq_base")
+    active: int = key("expert_used_count")
+    expert_width: int = key("expert_feed_forward_length")
+    embedding_scale: float = key("embedding_scale")
+    attention_scale: float = key("attention.scale")
+    residual_scale: float = key("residual_scale")
+    logit_divisor: float = key("logit_scale")
+
+
+class Embedder(nnx.Module):
+    def __init__(self, table: Linear, config: Config) -> None:
+        self.table, self.scale = table, config.embedding_scale
+
+    def __call__(self, tokens: Int32[Array, "batch tokens"]) -> Hidden:
+        return self.scale * self.table.rows(tokens)
+
+
+class Block(nnx.Module):
+    def __init__(self, weights: Weights, config: Config, layer: int, compute: Compute) -> None:
+        name, self.config = f"blk.{layer}", config
+        self.attention_norm = RMSNorm(weights, f"{name}.attn_norm", config.epsilon)
+        self.inputs = Linear(weights, compute, *(f"{name}.attn_{part}" for part in "qkv"))
+        self.output = Linear(weights, compute, f"{name}.attn_output")
+        self.moe_norm = RMSNorm(weights, f"{name}.ffn_norm", config.epsilon)
+        self.router = Linear(weights, compute, f"{name}.ffn_gate_inp")
+
+    @jax.named_scope("attention")
+    def attention(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Hidden, LayerState]:
+        config, width = self.config, self.config.head_width
+        q, k, v = (y.reshape(*x.shape[:2], -1, width) for y in self.inputs.each(x))
+        frequencies = tuple(config.rope_base ** (-i / width) for i in range(0, width, 2))
+        q, k = (rotate(y, chunk.positions, frequencies) for y in (q, k))
+        places = jnp.where(chunk.valid, chunk.positions, -1)
+        keys, values = append(state.log[0], k, places), append(state.log[1], v, places)
+        out = attend(config.attention_scale * q.reshape(*k.shape[:3], -1, width), keys, values, chunk)
+        return self.output(out.reshape(x.shape)), LayerState((), (keys, values))
+
+    @jax.named_scope("moe")
+    def moe(self, x: Hidden, experts: Experts) -> Hidden:
+        scores = self.router(x)
+        chosen = best(scores, self.config.active)
+        return experts(x, Routes(chosen, jax.nn.softmax(jnp.take_along_axis(scores, chosen, axis=-1))), math.inf)
+
+    def __call__(self, h: Hidden, state: LayerState, chunk: Chunk, experts: Experts) -> tuple[Hidden, LayerState]:
+        y, state = self.attention(self.attention_norm(h), state, chunk)
+        h += self.config.residual_scale * y
+        return h + self.config.residual_scale * self.moe(self.moe_norm(h), experts), state
+
+
+class Head(nnx.Module):
+    def __init__(self, weights: Weights, output: Linear, config: Config) -> None:
+        self.norm = RMSNorm(weights, "output_norm", config.epsilon)
+        self.output, self.divisor = output, config.logit_divisor
+
+    @jax.named_scope("head")
+    def __call__(self, h: Hidden) -> Float32[Array, "batch tokens vocab"]:
+        return self.output(self.norm(h)) / self.divisor
+
+
+class GraniteMoe(Model):
+    def __init__(self, keys: Mapping[str, Any], weights: Weights, compute: Compute) -> None:
+        config, table = read_config(Config, keys), Linear(weights, compute, "token_embd")
+        self.embed = Embedder(table, config)
+        self.blocks = nnx.List(Block(weights, config, layer, compute) for layer in range(config.layers))
+        self.head = Head(weights, Linear(weights, compute, "output") if "output" in weights else table, config)
+
+    @staticmethod
+    def footprint(keys: Mapping[str, Any], *, batch: int, context: int, dtype: DTypeLike) -> Footprint:
+        c = read_config(Config, keys)
+        cache = jax.ShapeDtypeStruct((batch, math.ceil(context / SPAN) * SPAN, c.key_heads, c.head_width), dtype)
+        floats = 8 * c.embed + 3 * c.heads * SPAN + 2 * c.active * (c.embed + c.expert_width)
+        return Footprint((LayerState((), (cache, cache)),) * c.layers, 4 * floats, (c.embed, c.expert_width))
