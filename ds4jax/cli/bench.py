@@ -108,7 +108,10 @@ def bench(
     _check_other_flags(other.args)
     least_context = ctx_max + gen_tokens + 1
     for wrong, message in [
-        ((prompt_file is None) == (chat_prompt_file is None), "give exactly one of --prompt-file and --chat-prompt-file"),
+        (
+            (prompt_file is None) == (chat_prompt_file is None),
+            "give exactly one of --prompt-file and --chat-prompt-file",
+        ),
         (ctx_start > ctx_max, f"--ctx-start {ctx_start} is past --ctx-max {ctx_max}"),
         (math.isnan(step_mul), "--step-mul is not a number"),
         (ctx_alloc is not None and ctx_alloc < least_context, f"--ctx-alloc must be at least {least_context}"),

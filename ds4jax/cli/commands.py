@@ -56,7 +56,14 @@ def run(
         prefill_chunk=prefill_chunk, dtype=dtype, cuda=cuda, cpu=cpu,
     )  # fmt: skip
     answer = engine.generate(
-        text, system=system, thinking=think, raw=raw_prompt, max_tokens=tokens, stop=stop or (), seed=seed, **vars(filters)
+        text,
+        system=system,
+        thinking=think,
+        raw=raw_prompt,
+        max_tokens=tokens,
+        stop=stop or (),
+        seed=seed,
+        **vars(filters),
     )
     try:
         for piece in answer:

@@ -28,7 +28,11 @@ class Pool:
 
     @jax.named_scope("experts")
     def run(
-        self, layer: Int32[Array, ""], x: Float[Array, "tokens embed"], chosen: Int32[Array, "tokens active"], limit: float
+        self,
+        layer: Int32[Array, ""],
+        x: Float[Array, "tokens embed"],
+        chosen: Int32[Array, "tokens active"],
+        limit: float,
     ) -> tuple["Pool", Float[Array, "tokens active embed"]]:
         """Each token through each chosen expert. Where that is −1, the output is undefined."""
 

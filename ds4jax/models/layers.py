@@ -36,9 +36,8 @@ class Linear(nnx.Module):
         return self.matrices.get_value()[0].take(index)
 
 
-def rms(x: Float[Array, "*tokens width"], epsilon: float) -> Float32[Array, "*tokens width"]:
-    x = x.astype(jnp.float32)
-    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+def inverse_rms(x: Float[Array, "*tokens width"], epsilon: float) -> Float32[Array, "*tokens 1"]:
+    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + epsilon)
 
 
 class RMSNorm(nnx.Module):
@@ -47,25 +46,31 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float32[Array, "*tokens width"]:
-        return self.weight[...] * rms(x, self.epsilon)
+        return self.weight[...] * (x * inverse_rms(x, self.epsilon))
 
 
 def rotate(
-    x: Float[Array, "batch tokens *heads width"], positions: Int32[Array, "batch tokens"], frequencies: tuple[float, ...]
+    x: Float[Array, "batch tokens *heads width"],
+    positions: Int32[Array, "batch tokens"],
+    frequencies: tuple[float, ...],
 ) -> Float32[Array, "batch tokens *heads width"]:
     """RoPE on the last `2 · len(frequencies)` values, as adjacent pairs."""
     angles = positions[..., None] * jnp.array(frequencies, jnp.float32)
     angles = jnp.expand_dims(angles, range(2, x.ndim - 1))
-    # Left to itself, XLA would take each sine again for every head.
-    cos, sin = lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    plain, turned = jnp.split(x.astype(jnp.float32), [x.shape[-1] - 2 * len(frequencies)], axis=-1)
-    a, b = turned[..., ::2], turned[..., 1::2]
-    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(turned.shape)
-    return jnp.concatenate([plain, turned], axis=-1)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # Factors for the whole width make this one pass. The barrier stops XLA from taking each sine again for every head.
+    plain = [(0, 0)] * (x.ndim - 1) + [(x.shape[-1] // 2 - len(frequencies), 0), (0, 0)]
+    own = jnp.pad(jnp.stack([cos, cos], axis=-1), plain, constant_values=1)
+    own, other = lax.optimization_barrier((own, jnp.pad(jnp.stack([-sin, sin], axis=-1), plain)))
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    return (pairs * own + pairs[..., ::-1] * other).reshape(x.shape)
 
 
 def best(scores: Float32[Array, "*tokens experts"], count: int) -> Int32[Array, "*tokens count"]:
-    """`lax.top_k`'s indices, found by counting and not by a sort, which is slow on a GPU. In range even for NaN."""
+    """`lax.top_k`'s indices. They are in range even if a score is NaN."""
+    if scores.size > scores.shape[-1]:
+        return lax.top_k(scores, count)[1]
+    # For one token, counting is quicker than a GPU's sort. For many, XLA takes minutes to compile it.
     index = jnp.arange(scores.shape[-1])
     mine, other = scores[..., :, None], scores[..., None, :]
     ranks = ((other > mine) | ((other == mine) & (index < index[:, None]))).sum(-1)

@@ -15,7 +15,6 @@ from pallas_kernels.quant import Part
 from pallas_kernels.simt import Operand, Registers
 
 
-
 class Tile(NamedTuple):
     """A few rows of the input that meet the same weights."""
 

@@ -10,7 +10,7 @@ from ds4jax.models.base import Chunk, Compute, LayerState, Weights
 from ds4jax.models.deepseek import compressor
 from ds4jax.models.deepseek.compressor import Compressor
 from ds4jax.models.deepseek.config import INDEXED_RATIO, Config
-from ds4jax.models.layers import Linear, RMSNorm, rms, rotate, take_tokens
+from ds4jax.models.layers import Linear, RMSNorm, inverse_rms, rotate, take_tokens
 from pallas_kernels.attention import windowed_attention
 from pallas_kernels.indexer import score_rows, top_rows
 
@@ -40,7 +40,9 @@ class Attention(nnx.Module):
         self.latent_norm = RMSNorm(weights, f"{block}.attn_q_a_norm", config.epsilon)
         self.key_norm = RMSNorm(weights, f"{block}.attn_kv_a_norm", config.epsilon)
         self.queries = Linear(weights, compute, f"{block}.attn_q_b")
-        self.compressors = nnx.Dict({name: Compressor(weights, f"{block}.{name}", config, ratio) for name in compressors})
+        self.compressors = nnx.Dict(
+            {name: Compressor(weights, f"{block}.{name}", config, ratio) for name in compressors}
+        )
         self.sinks = nnx.Param(weights.array(f"{block}.attn_sinks"))
         self.output_a = Linear(weights, compute, f"{block}.attn_output_a")
         self.output_b = Linear(weights, compute, f"{block}.attn_output_b")
@@ -54,7 +56,7 @@ class Attention(nnx.Module):
         latent, key, *projected = self.inputs.each(x)
         latent = self.latent_norm(latent)
         queries = self.queries(latent, dtype=dtype).reshape(*positions.shape, config.heads, -1)
-        queries = rotate(rms(queries, config.epsilon), positions, frequencies).astype(dtype)
+        queries = (rotate(queries, positions, frequencies) * inverse_rms(queries, config.epsilon)).astype(dtype)
         key = rotate(self.key_norm(key), positions, frequencies).astype(dtype)
 
         keys = jnp.concatenate([state.recent["window"], key], axis=1)

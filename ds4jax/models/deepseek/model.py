@@ -13,7 +13,7 @@ from ds4jax.models.base import Chunk, Compute, Experts, Footprint, LayerState, M
 from ds4jax.models.deepseek.attention import Attention, state_shapes
 from ds4jax.models.deepseek.config import INDEXED_RATIO, Config
 from ds4jax.models.deepseek.moe import Moe
-from ds4jax.models.layers import Linear, RMSNorm, rms
+from ds4jax.models.layers import Linear, RMSNorm, inverse_rms
 from pallas_kernels.hyper import HyperConfig, read_streams
 
 Streams = Float32[Array, "batch tokens streams embed"]
@@ -63,7 +63,9 @@ class Block(nnx.Module):
         self.before_moe = HyperConnection(weights, f"{name}.hc_ffn", f"{name}.ffn_norm", config, compute)
         self.moe = Moe(weights, name, config, layer, compute)
 
-    def __call__(self, streams: Streams, state: LayerState, chunk: Chunk, experts: Experts) -> tuple[Streams, LayerState]:
+    def __call__(
+        self, streams: Streams, state: LayerState, chunk: Chunk, experts: Experts
+    ) -> tuple[Streams, LayerState]:
         x, write = self.before_attention(streams)
         y, state = self.attention(x, state, chunk)
         x, write = self.before_moe(write(y))
@@ -79,7 +81,8 @@ class Head(HyperConnection):
 
     @jax.named_scope("head")
     def __call__(self, streams: Streams) -> Float32[Array, "batch tokens vocab"]:  # type: ignore[override]
-        projected = self.project(rms(streams.reshape(*streams.shape[:2], -1), self.config.norm_epsilon))
+        flat = streams.reshape(*streams.shape[:2], -1)
+        projected = self.project(flat) * inverse_rms(flat, self.config.norm_epsilon)
         pre = jax.nn.sigmoid(self.scale[...] * projected + self.base[...]) + self.config.epsilon
         return self.output(self.norm((pre[..., None] * streams).sum(2)))
 
@@ -96,6 +99,8 @@ class DeepSeekV4(Model):
         c = read_config(Config, keys)
         state = tuple(state_shapes(c, ratio, batch=batch, context=context, dtype=dtype) for ratio in c.ratios)
         queries = c.heads * c.head_width
-        floats = 4 * c.streams * c.embed + 2 * queries + c.active * (c.embed + c.expert_width) + context // INDEXED_RATIO
+        floats = (
+            4 * c.streams * c.embed + 2 * queries + c.active * (c.embed + c.expert_width) + context // INDEXED_RATIO
+        )
         widths = (c.embed, c.head_width, c.query_rank, c.output_groups * c.output_rank, c.expert_width, c.index_width)
         return Footprint(state, 4 * floats, widths)

@@ -1,0 +1,55 @@
+"""Times each kernel at DeepSeek V4 Flash's shapes, by the GPU's own clock, beside the card's measured limits.
+
+python -m benchmarks.kernels [--tokens 1 2048] [--only TEXT]
+"""
+
+import argparse
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.kernel_cases import cases
+from benchmarks.tracing import launches
+
+REPEATS = 5
+
+
+def device_seconds(operation: Any, *operands: Any) -> dict[str, float]:
+    """The least time of each launch. The L2 cache is overwritten between runs, as it is in a real step."""
+    program, large = jax.jit(operation), jnp.ones(2**26)
+    flush = jax.jit(lambda x: jax.lax.reduce_xor(x.view(jnp.int32).reshape(-1, 1024), (1,)))
+    jax.block_until_ready((program(*operands), flush(large)))
+    least: dict[str, float] = {}
+    for launch in launches(lambda: [jax.block_until_ready((flush(large), program(*operands))) for _ in range(REPEATS)]):
+        if "reduce" not in launch.name or "lambda" not in launch.program:
+            least[launch.name] = min(launch.seconds, least.get(launch.name, 1.0))
+    return least
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2048])
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    args = parser.parse_args()
+    if jax.default_backend() != "gpu":
+        parser.exit(1, "error: this needs a GPU\n")
+
+    data = jax.random.normal(jax.random.key(0), (8, 8192, 8192), jnp.bfloat16)
+    bandwidth = 2 * data.nbytes / max(device_seconds(jnp.negative, data).values())
+    rate = 2 * 8192**3 / max(device_seconds(jnp.dot, data[0], data[1]).values())
+    print(f"{jax.devices()[0].device_kind}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s in bfloat16")
+    for tokens in args.tokens:
+        for case in (case for case in cases(tokens) if args.only in case.name):
+            times = device_seconds(functools.partial(case.operation, backend="gpu"), *case.operands())
+            seconds, kernels = sum(times.values()), [f"{t * 1e6:.1f}" for name, t in times.items() if "mosaic" in name]
+            print(
+                f"{tokens:5} tokens  {case.name:32} {seconds * 1e6:8.1f} µs  {case.size_bytes / seconds / bandwidth:4.0%} "
+                f"of bandwidth  {case.flops / seconds / rate:4.0%} of FLOP rate  kernels: {' + '.join(kernels)}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Where one prefill chunk and one decode step spend their time on the GPU, by operation.
+
+python -m benchmarks.profile MODEL [--tokens 2048] [--context 32768]
+"""
+
+import argparse
+import collections
+import re
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import ds4jax
+from benchmarks.tracing import launches
+
+
+def report(title: str, run: Callable[[], jax.Array]) -> None:
+    walls = []
+    for _ in range(4):
+        start = time.perf_counter()
+        run().block_until_ready()
+        walls.append(time.perf_counter() - start)
+    found, groups = launches(run), collections.defaultdict(list)
+    for launch in found:
+        groups[re.sub(r"_mosaic_gpu_kernel.*|(?<=fusion)[_.0-9]+$", "", launch.name)[:48]].append(launch.seconds)
+    span = max(x.start_seconds + x.seconds for x in found) - min(x.start_seconds for x in found)
+    print(
+        f"{title}: first call {walls[0]:.1f} s, then {min(walls) * 1e3:.2f} ms; traced, {span * 1e3:.2f} ms, "
+        f"of which {sum(x.seconds for x in found) * 1e3:.2f} in {len(found)} launches"
+    )
+    for name, times in sorted(groups.items(), key=lambda item: -sum(item[1]))[:28]:
+        print(f"  {name:48} {len(times):4} × {np.mean(times) * 1e6:7.1f} µs = {sum(times) * 1e3:6.2f} ms", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--context", type=int, default=32768)
+    args = parser.parse_args()
+    start = time.perf_counter()
+    engine = ds4jax.load(args.model, context=args.context, device="cuda")
+    print(f"loaded in {time.perf_counter() - start:.1f} s: {engine}", flush=True)
+    tokens, session = np.random.default_rng(0).integers(0, engine.tokenizer.size, args.tokens), engine.session()
+    report(f"prefill of {args.tokens}", lambda: engine.session().prefill(tokens))
+    session.prefill(tokens)
+    report("decode", lambda: session.decode(tokens[0]))
+
+
+if __name__ == "__main__":
+    main()

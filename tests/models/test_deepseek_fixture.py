@@ -1,0 +1,51 @@
+"""The whole model against what `transformers` computes for a tiny DeepSeek V4, when that reference data is there."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ds4jax
+from tests.kernel_cases import ON_GPU
+
+FIXTURE = Path(__file__).parents[3] / "shared" / "fixtures" / "deepseek-v4"
+pytestmark = pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent")
+
+
+@pytest.fixture(scope="module", params=[(d, c) for d in ("float32", "bfloat16") for c in ("auto", 1)], ids=str)
+def setup(request):
+    dtype, expert_cache = request.param
+    engine = ds4jax.load(FIXTURE / "tiny.gguf", context=512, dtype=dtype, expert_cache=expert_cache)
+    assert ("Pallas" in str(engine)) == (ON_GPU and dtype == "bfloat16")
+    assert ("resident" if expert_cache == "auto" else "through 1 slots") in str(engine)
+    expected = np.load(FIXTURE / "expected.npz")
+
+    def check(got):
+        want = expected["logits"]
+        error = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+        figures = np.abs(got - want).max(), np.median(error), np.quantile(error, 0.9), error.max()
+        print(request.param, "largest difference {:.2g}; median {:.2g}, 90% {:.2g}, worst {:.2g}".format(*figures))
+        if dtype == "float32":
+            assert figures[0] <= 1e-3
+        else:
+            assert figures[1] <= 0.045 and figures[2] <= 0.12 and figures[3] <= 0.5
+
+    return engine, expected["tokens"], check
+
+
+def test_one_prefill(setup):
+    engine, tokens, check = setup
+    list(engine.session()._all_logits(tokens[::-1]))  # what an earlier sequence leaves behind must not matter
+    check(engine.logits(tokens))
+
+
+def test_chunks(setup):
+    engine, tokens, check = setup
+    session, parts = engine.session(), np.split(tokens, [1, 3, 4, 35, 127, 128, 130, 258, 383])
+    check(np.concatenate([logits for part in parts for logits in session._all_logits(part)]))
+
+
+def test_token_by_token(setup):
+    engine, tokens, check = setup
+    session = engine.session()
+    check(np.stack([session.decode(token) for token in tokens]))
