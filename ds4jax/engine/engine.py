@@ -1,13 +1,14 @@
 """A loaded model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float32, Int32
+from jax.experimental.buffer_callback import buffer_callback
+from jaxtyping import Array, Float32, Int32
 
 from converters import Ds4jaxError, ModelFiles
 from ds4jax.engine.checks import token_ids, whole
@@ -23,24 +24,34 @@ Tokens = Sequence[int] | Int32[np.ndarray, " tokens"]
 Messages = Sequence[Mapping[str, str]]
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _blank_state(layers: tuple[jax.ShapeDtypeStruct, ...], structure: object, batch: int) -> State:
-    shapes: tuple[LayerState, ...] = jax.tree.unflatten(structure, layers)  # type: ignore[arg-type]
-    # A log is never read past the position. Left unwritten, it takes no RAM on a CPU until it is used.
-    blank = [
-        LayerState(jax.tree.map(jnp.zeros_like, recent), jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), log))
-        for recent, log in shapes
-    ]
-    return State(jnp.zeros(batch, jnp.int32), tuple(blank))
+@jax.jit(static_argnums=(0, 1))
+def _unwritten(like: jax.ShapeDtypeStruct, platform: str) -> Array:
+    """On a CPU `lax.empty` writes zeros. The output of a callback that does nothing takes no RAM until it is used."""
+    if platform == "cpu" and like.size:
+        return buffer_callback(lambda context, out: None, like)()
+    return lax.empty(like.shape, like.dtype)
+
+
+def _blank_layer(shapes: LayerState, platform: str) -> LayerState:
+    return LayerState(
+        recent=jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes.recent),
+        log=jax.tree.map(lambda like: _unwritten(like, platform), shapes.log),
+    )
 
 
 class Engine:
     """Made by `ds4jax.load`."""
 
     def __init__(
-        self, files: ModelFiles, tokenizer: Tokenizer, model: Model, pools: Pools, plan: Plan, compute: Compute,
+        self,
+        files: ModelFiles,
+        tokenizer: Tokenizer,
+        model: Model,
+        pools: Pools,
+        plan: Plan,
+        compute: Compute,
         device: jax.Device,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.model, self.tokenizer, self.context = model, tokenizer, plan.context
         self._files, self._plan, self._compute, self._device = files, plan, compute, device
         self._chat = chat_format(tokenizer, files.vocabulary, files.architecture)
@@ -63,10 +74,11 @@ class Engine:
 
     def new_state(self, batch: int = 1) -> State:
         """The state of `batch` empty sequences, for `ds4jax.step`."""
-        options = {"batch": whole("batch", batch, 1), "context": self.context, "dtype": self._compute.dtype}
-        shapes, structure = jax.tree.flatten(self.model.footprint(self._files.config, **options).state)  # type: ignore
+        batch, keys = whole("batch", batch, 1), self._files.config
+        shapes = self.model.footprint(keys, batch=batch, context=self.context, dtype=self._compute.dtype).state
         with jax.default_device(self._device):
-            return jax.device_put(_blank_state(tuple(shapes), structure, batch), self._device)
+            layers = tuple(_blank_layer(layer, self._device.platform) for layer in shapes)
+            return jax.device_put(State(jnp.zeros(batch, jnp.int32), layers), self._device)
 
     def session(self) -> Session:
         return Session(self._runner, self.new_state, context=self.context, chunk=self._plan.chunk, vocab=self._vocab)
@@ -132,6 +144,8 @@ class Engine:
         filters = Filters(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
         with jax.default_device(self._device):
             sampler = Sampler(filters, seed, ids, self._vocab)
-        stops = StopStrings([stop] if isinstance(stop, str) else stop or ())
+        if not isinstance(stop, Iterable | None):
+            raise Ds4jaxError(f"stop must be text or a list of texts, not {stop!r}")
+        stops = StopStrings(() if stop is None else stop)
         run_ahead = self._device.platform == "gpu" and not self._plan.streaming
         return Generation(self.session(), ids, sampler, self.tokenizer, stops, max_tokens=count, run_ahead=run_ahead)

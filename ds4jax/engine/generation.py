@@ -14,9 +14,16 @@ class Generation(Iterator[str]):
     """An answer, as pieces of text. Its attributes fill in as it is read."""
 
     def __init__(
-        self, session: Session, prompt: list[int], sampler: Sampler, tokenizer: Tokenizer, stops: StopStrings,
-        *, max_tokens: int, run_ahead: bool,
-    ) -> None:  # fmt: skip
+        self,
+        session: Session,
+        prompt: list[int],
+        sampler: Sampler,
+        tokenizer: Tokenizer,
+        stops: StopStrings,
+        *,
+        max_tokens: int,
+        run_ahead: bool,
+    ) -> None:
         self.prompt_tokens = prompt
         self.tokens: list[int] = []  # with the one that ended the turn
         self.finish_reason: Literal["stop", "length"] | None = None

@@ -10,18 +10,18 @@ import jax.numpy as jnp
 
 from converters import Ds4jaxError, open_model
 from ds4jax.engine import machine
-from ds4jax.engine.checks import whole
+from ds4jax.engine.checks import one_of, whole
 from ds4jax.engine.engine import Engine
-from ds4jax.engine.plan import make_plan
+from ds4jax.engine.plan import default_context, make_plan
 from ds4jax.engine.weights import FileWeights
 from ds4jax.experts.loading import load_pool
 from ds4jax.models import ARCHITECTURES
-from ds4jax.models.base import Compute
+from ds4jax.models.base import Compute, Footprint
 from ds4jax.text import Tokenizer
 from pallas_kernels import MIN_COMPUTE_CAPABILITY, WIDTH_MULTIPLE
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-DEFAULT_CONTEXT = 32768
+DTYPES = ("auto", "float32", "bfloat16")
 
 
 def _choose_compute(device: jax.Device, dtype: str, kernel_widths: tuple[int, ...]) -> Compute:
@@ -52,7 +52,7 @@ def load(
     """Loads a checkpoint folder, a GGUF file (any shard), a safetensors folder or a hub id.
 
     Args:
-        context: the most tokens in a session; by default 32,768, or the model's limit if that is less.
+        context: the most tokens in a session; by default 32,768, or less if the model or the memory requires.
         expert_cache: device memory for routed experts: "auto", a size such as "12GiB", or a count of experts.
         host_cache: RAM for those that do not fit there, likewise; 0 reads every miss from disk.
         prefill_chunk: the most tokens in one prefill step.
@@ -61,15 +61,22 @@ def load(
         streaming: read experts on demand even if they all fit.
         progress: called with the bytes loaded, and their total.
     """
-    if dtype not in ("auto", "float32", "bfloat16"):
-        raise Ds4jaxError(f"dtype must be 'auto', 'float32' or 'bfloat16', not {dtype!r}")
+    one_of("dtype", dtype, DTYPES)
+    if not isinstance(model, str | os.PathLike):
+        raise Ds4jaxError(f"the model must be a path or a hub id, not {model!r}")
     place, files = machine.find_device(device), open_model(model)
     try:
-        architecture, limit = ARCHITECTURES[files.architecture], files.config["context_length"]
-        context = min(DEFAULT_CONTEXT, limit) if context is None else whole("context", context, 1, limit)
+        architecture, device_bytes = ARCHITECTURES[files.architecture], machine.free_device_bytes(place)
         if dtype == "auto":
             dtype = "bfloat16" if place.platform == "gpu" else "float32"
-        footprint = architecture.footprint(files.config, batch=1, context=context, dtype=dtype)
+
+        def footprint_at(context: int) -> Footprint:
+            return architecture.footprint(files.config, batch=1, context=context, dtype=dtype)
+
+        if context is None:
+            context = default_context(files, footprint_at, device_bytes)
+        context = whole("context", context, 1, files.config["context_length"])
+        footprint = footprint_at(context)
         plan = make_plan(
             files,
             footprint,
@@ -79,7 +86,7 @@ def load(
             prefill_chunk=prefill_chunk,
             streaming=streaming,
             platform=place.platform,
-            device_bytes=machine.free_device_bytes(place),
+            device_bytes=device_bytes,
             host_bytes=machine.free_host_bytes(),
         )
         tokenizer = Tokenizer(files.vocabulary, files.architecture)

@@ -8,6 +8,7 @@ import jax
 import psutil
 
 from converters import Ds4jaxError
+from ds4jax.engine.checks import one_of
 
 # A container's limit, its use, and the part of that which is file cache: cgroup v2, then v1.
 _CGROUPS = [
@@ -22,8 +23,7 @@ _CGROUPS = [
 
 
 def find_device(kind: str) -> jax.Device:
-    if kind not in ("auto", "cpu", "cuda"):
-        raise Ds4jaxError(f"device must be 'auto', 'cpu' or 'cuda', not {kind!r}")
+    one_of("device", kind, ("auto", "cpu", "cuda"))
     try:
         device = jax.local_devices(backend=None if kind == "auto" else kind)[0]
     except RuntimeError:

@@ -24,9 +24,14 @@ class PoolPlan(NamedTuple):
 
 
 def load_pool(
-    files: ModelFiles, plan: PoolPlan, *, streaming: bool, device: jax.Device, backend: Backend,
+    files: ModelFiles,
+    plan: PoolPlan,
+    *,
+    streaming: bool,
+    device: jax.Device,
+    backend: Backend,
     advance: Callable[[int], None],
-) -> Pool:  # fmt: skip
+) -> Pool:
     """`advance` is told of the bytes loaded."""
     experts, layout = files.config["expert_count"], plan.layout
     link = CudaLink() if device.platform == "gpu" else Link()
