@@ -1,8 +1,10 @@
 """`bench`, with ds4-bench's flags and its CSV."""
 
 import contextlib
+import itertools
 import json
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -12,7 +14,8 @@ import typer
 
 from converters import Ds4jaxError, open_model
 from ds4jax.cli import common
-from ds4jax.cli.common import MODEL_HELP, load_engine, say
+from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags, device_name, load_engine, say
+from ds4jax.engine.checks import budget_bytes
 from ds4jax.engine.sweep import Measurement, Sweep, context_lengths
 from ds4jax.text import Tokenizer, chat_format, read_text
 
@@ -20,12 +23,17 @@ HEADER = (
     "ctx_tokens,prefill_tokens,prefill_tps,gen_tokens,gen_tps,"
     "gen_first_ms,gen_steady_tokens,gen_steady_tps,kvcache_bytes"
 )
-# ds4-bench's other flags, with whether each takes a value. Ignoring the first kind changes no figure's meaning.
-IGNORED = {
-    "-t": True, "--threads": True, "--warm-weights": False, "--ssd-streaming-cold": False, "--power": True,
-    "--ssd-streaming-preload-experts": True, "--ssd-streaming-full-layers": True, "--quality": False,
-    "--expert-profile": True, "--dspark-confidence": True,
-}  # fmt: skip
+# ds4-bench's other flags. Ignoring one changes no figure's meaning; the refused ones would.
+IGNORED_SWITCHES = {"--warm-weights", "--ssd-streaming-cold", "--quality"}
+IGNORED_OPTIONS = {
+    "-t",
+    "--threads",
+    "--power",
+    "--ssd-streaming-preload-experts",
+    "--ssd-streaming-full-layers",
+    "--expert-profile",
+    "--dspark-confidence",
+}
 REFUSED = {
     "--metal": "use --cuda or --cpu",
     "--gpu-vram": "set --expert-cache",
@@ -37,17 +45,26 @@ REFUSED = {
 }
 
 
-def _check_other_flags(words: list[str]) -> None:
-    rest = iter(words)
+def _ignored_flags(words: list[str]) -> list[str]:
+    rest, flags = iter(words), []
     for word in rest:
         flag, joined, _ = word.partition("=")
         if flag in REFUSED:
-            raise typer.BadParameter(f"{flag} is not supported: {REFUSED[flag]}")
-        if flag not in IGNORED:
-            raise typer.BadParameter(f"no such option: {word}")
-        if IGNORED[flag] and not joined and next(rest, None) is None:
-            raise typer.BadParameter(f"{flag} needs a value")
-        say(f"note: {flag} has no effect here")
+            raise UsageError(f"{flag} is not supported: {REFUSED[flag]}")
+        if flag not in IGNORED_SWITCHES | IGNORED_OPTIONS:
+            raise UsageError(f"no such option: {word}")
+        if flag in IGNORED_OPTIONS and not joined and next(rest, None) is None:
+            raise UsageError(f"{flag} needs a value")
+        flags.append(flag)
+    return flags
+
+
+def _check_writable(path: Path) -> None:
+    """Without opening it, which would empty it."""
+    if not path.parent.is_dir():
+        raise Ds4jaxError(f"{path}: no such folder as {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise Ds4jaxError(f"{path}: permission denied")
 
 
 def _prompt_tokens(model: str, text: str, system: str | None) -> list[int]:
@@ -70,11 +87,23 @@ def csv_row(row: Measurement) -> str:
     return ",".join(map(str, (*prefill, *decode, len(steady), rate(len(steady), sum(steady)), row.snapshot_bytes)))
 
 
-def _dump_logits(folder: Path, row: Measurement) -> None:
+def _dump_logits(folder: Path, row: Measurement, *, model: str, prompt_tokens: int, context: int) -> None:
+    record = {
+        "version": 1,
+        "source": "ds4jax",
+        "model": model,
+        "prompt_tokens": prompt_tokens,
+        "frontier_tokens": row.context,
+        "prefill_tokens": row.prefill_tokens,
+        "ctx": context,
+        "vocab": row.logits.size,
+        "argmax_id": int(row.logits.argmax()),
+        "argmax_logit": float(row.logits.max()),
+        "logits": row.logits.tolist(),
+    }
     path = folder / f"frontier_{row.context:06d}.logits.json"
-    record = {"version": 1, "frontier_tokens": row.context, "argmax_id": int(row.logits.argmax())}
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps({**record, "vocab": row.logits.size, "logits": row.logits.tolist()}))
+    partial.write_text(json.dumps(record))
     partial.replace(path)
 
 
@@ -105,44 +134,56 @@ def bench(
     dtype: common.Dtype = "auto",
 ) -> None:
     """Time prefill and decode at a series of context lengths, and write CSV. Compiling is timed apart."""
-    _check_other_flags(other.args)
-    least_context = ctx_max + gen_tokens + 1
-    for wrong, message in [
-        (
-            (prompt_file is None) == (chat_prompt_file is None),
-            "give exactly one of --prompt-file and --chat-prompt-file",
-        ),
-        (ctx_start > ctx_max, f"--ctx-start {ctx_start} is past --ctx-max {ctx_max}"),
-        (math.isnan(step_mul), "--step-mul is not a number"),
-        (ctx_alloc is not None and ctx_alloc < least_context, f"--ctx-alloc must be at least {least_context}"),
-        (backend not in (None, "cuda", "cpu"), f"--backend must be cuda or cpu, not {backend}"),
-    ]:
-        if wrong:
-            raise typer.BadParameter(message)
-    if ssd_streaming_cache_experts:
+    ignored, least_context = _ignored_flags(other.args), ctx_max + gen_tokens + 1
+    if (prompt_file is None) == (chat_prompt_file is None):
+        raise UsageError("give exactly one of --prompt-file and --chat-prompt-file")
+    if ctx_start > ctx_max:
+        raise UsageError(f"--ctx-start {ctx_start} is past --ctx-max {ctx_max}")
+    if math.isnan(step_mul):
+        raise UsageError("--step-mul is not a number")
+    if ctx_alloc is not None and ctx_alloc < least_context:
+        raise UsageError(f"--ctx-alloc must be at least {least_context}")
+    if backend not in (None, "cuda", "cpu"):
+        raise UsageError(f"--backend must be 'cuda' or 'cpu', not {backend!r}")
+    device = device_name(cuda=cuda or backend == "cuda", cpu=cpu or backend == "cpu")
+    if ssd_streaming_cache_experts is not None:
         expert_cache = re.sub("(?i)gb$", "GiB", ssd_streaming_cache_experts)
-    if csv and not csv.parent.is_dir():
-        raise Ds4jaxError(f"{csv}: no such folder as {csv.parent}")
+        with checking_flags():
+            budget_bytes("--ssd-streaming-cache-experts", expert_cache, expert_bytes=1)
+    if csv:
+        _check_writable(csv)
 
-    file = str(prompt_file or chat_prompt_file)
+    file = str(chat_prompt_file if prompt_file is None else prompt_file)
     tokens = _prompt_tokens(model, read_text(file), system if chat_prompt_file else None)
     if len(tokens) < (needed := ctx_max + gen_tokens * teacher_forced):
         raise Ds4jaxError(f"{file} has {len(tokens):,} tokens, but {needed:,} are needed")
     if dump_frontier_logits_dir:
         dump_frontier_logits_dir.mkdir(parents=True, exist_ok=True)
     engine = load_engine(
-        model, context=ctx_alloc or least_context, expert_cache=expert_cache, host_cache=host_cache, dtype=dtype,
-        streaming=ssd_streaming, prefill_chunk=prefill_chunk, cuda=cuda or backend == "cuda", cpu=cpu or backend == "cpu",
-    )  # fmt: skip
+        model,
+        context=ctx_alloc or least_context,
+        expert_cache=expert_cache,
+        host_cache=host_cache,
+        dtype=dtype,
+        streaming=ssd_streaming,
+        prefill_chunk=prefill_chunk,
+        device=device,
+    )
+    for flag in ignored:
+        say(f"note: {flag} has no effect here")
     lengths = context_lengths(ctx_start, ctx_max, step_incr, step_mul)
     sweep = Sweep(engine, tokens, lengths, decode=gen_tokens, teacher_forced=teacher_forced)
     say(f"compile: {sweep.compile_seconds:.1f} s")
 
+    rows = iter(sweep)
+    first = next(rows)  # an earlier file outlives a run that fails before this
     with csv.open("w") if csv else contextlib.nullcontext(sys.stdout) as out:
         print(HEADER, file=out, flush=True)
-        for row in sweep:
+        for row in itertools.chain([first], rows):
             print(csv_row(row), file=out, flush=True)
             if show_output:
                 say(f"at {row.context}: {engine.tokenizer.decode(row.decoded)}")
             if dump_frontier_logits_dir:
-                _dump_logits(dump_frontier_logits_dir, row)
+                _dump_logits(
+                    dump_frontier_logits_dir, row, model=model, prompt_tokens=len(tokens), context=engine.context
+                )

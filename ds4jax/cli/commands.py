@@ -7,10 +7,18 @@ import typer
 
 import ds4jax
 from ds4jax.cli import common
-from ds4jax.cli.common import MODEL_HELP, load_engine, progress_bar, say
+from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags, device_name, load_engine, progress_bar, say
 from ds4jax.engine.loading import DEFAULT_MODEL
 from ds4jax.engine.sampling import Filters, checked_seed
 from ds4jax.text import StopStrings, read_text
+
+
+def _statistics(answer: ds4jax.Generation) -> str:
+    read, written = len(answer.prompt_tokens), len(answer.tokens)
+    prompt = f"prompt: {read} tokens, {read / answer.prefill_seconds:.1f} tokens/s"
+    speed = f", {(written - 1) / answer.decode_seconds:.1f} tokens/s" if written > 1 else ""
+    ending = ", cut off at the limit" if answer.finish_reason == "length" else ""
+    return f"compile: {answer.compile_seconds:.1f} s; {prompt}; answer: {written} tokens{speed}{ending}"
 
 
 def run(
@@ -41,20 +49,27 @@ def run(
 ) -> None:
     """Answer one prompt."""
     if (prompt is None) == (prompt_file is None):
-        raise typer.BadParameter("give exactly one of -p TEXT and --prompt-file FILE")
-    text = prompt if prompt is not None else read_text(str(prompt_file))
+        raise UsageError("give exactly one of -p TEXT and --prompt-file FILE")
     filters = Filters(temp, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
-    try:  # before the wait for the model
-        filters.checked(), checked_seed(seed), StopStrings(stop or ())
-    except ds4jax.Ds4jaxError as error:
-        raise typer.BadParameter(str(error)) from None
+    device = device_name(cuda=cuda, cpu=cpu)
+    with checking_flags():  # before the wait for the model
+        filters.checked()
+        checked_seed(seed)
+        StopStrings(stop or ())
+    text = prompt if prompt is not None else read_text(str(prompt_file))
     if not text.strip():
-        raise typer.BadParameter("the prompt is empty")
+        raise UsageError("the prompt is empty")
 
     engine = load_engine(
-        model, context=context, expert_cache=expert_cache, host_cache=host_cache, streaming=ssd_streaming,
-        prefill_chunk=prefill_chunk, dtype=dtype, cuda=cuda, cpu=cpu,
-    )  # fmt: skip
+        model,
+        context=context,
+        expert_cache=expert_cache,
+        host_cache=host_cache,
+        streaming=ssd_streaming,
+        prefill_chunk=prefill_chunk,
+        dtype=dtype,
+        device=device,
+    )
     answer = engine.generate(
         text,
         system=system,
@@ -69,15 +84,10 @@ def run(
         for piece in answer:
             print(piece, end="", flush=True)
     finally:
-        print(flush=True)
+        if answer.tokens:
+            print(flush=True)
     if answer.tokens:
-        read, steps = len(answer.prompt_tokens), len(answer.tokens) - 1
-        say(
-            f"compile: {answer.compile_seconds:.1f} s; prompt: {read} tokens, {read / answer.prefill_seconds:.1f} tokens/s; "
-            f"answer: {steps + 1} tokens"
-            + (f", {steps / answer.decode_seconds:.1f} tokens/s" if steps else "")
-            + (", cut off at the limit" if answer.finish_reason == "length" else "")
-        )
+        say(_statistics(answer))
 
 
 def convert(
@@ -87,6 +97,8 @@ def convert(
     link_experts: Annotated[bool, typer.Option("--link-experts", help="Leave the experts in the GGUF.")] = False,
 ) -> None:
     """Write a checkpoint. If it is stopped, the same command resumes."""
+    if quantize is not None and quantize.lower() != "q8_0":
+        raise UsageError(f"--quantize must be 'q8_0', not {quantize!r}")
     start = time.perf_counter()
     with progress_bar("converting") as progress:
         ds4jax.convert(source, out, quantize=quantize, link_experts=link_experts, progress=progress)
@@ -106,11 +118,18 @@ def perplexity(
     cpu: common.Cpu = False,
 ) -> None:
     """Measure how well the model predicts a text."""
+    device = device_name(cuda=cuda, cpu=cpu)
     if not (text := read_text(file)):
         raise ds4jax.Ds4jaxError(f"{file} is empty")
     engine = load_engine(
-        model, context=context, expert_cache=expert_cache, host_cache=host_cache, streaming=ssd_streaming,
-        prefill_chunk=prefill_chunk, dtype=dtype, cuda=cuda, cpu=cpu,
-    )  # fmt: skip
+        model,
+        context=context,
+        expert_cache=expert_cache,
+        host_cache=host_cache,
+        streaming=ssd_streaming,
+        prefill_chunk=prefill_chunk,
+        dtype=dtype,
+        device=device,
+    )
     tokens = engine.tokenizer.encode(text)
     print(f"perplexity: {engine.perplexity(tokens):.4f} over {len(tokens) - 1} tokens")

@@ -11,14 +11,48 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 import ds4jax
+from ds4jax.engine.checks import budget_bytes, one_of
+from ds4jax.engine.loading import DTYPES
+from ds4jax.engine.plan import MAX_CHUNK
 
 MODEL_HELP = "A checkpoint folder, GGUF file, safetensors folder or hub id."
 
-Context = Annotated[int | None, typer.Option("--ctx", "-c", min=1, help="The most tokens to hold. Default: 32,768.")]
-ExpertCache = Annotated[str, typer.Option(help="Device memory for experts: auto, a size such as 12GiB, or a count.")]
-HostCache = Annotated[str, typer.Option(help="RAM for the other experts, likewise; 0 reads every miss from disk.")]
-PrefillChunk = Annotated[int | None, typer.Option(min=1, help="The most tokens in one prefill step.")]
-Dtype = Annotated[str, typer.Option(help="auto, bfloat16 or float32.")]
+
+class UsageError(typer.TyperException):
+    exit_code = 2
+
+
+@contextlib.contextmanager
+def checking_flags() -> Iterator[None]:
+    """What the Python interface refuses in here counts as a bad command line."""
+    try:
+        yield
+    except ds4jax.Ds4jaxError as error:
+        raise UsageError(str(error)) from None
+
+
+def _check_budget(option: typer.CallbackParam, value: str) -> str:
+    with checking_flags():
+        budget_bytes(option.opts[0], value, expert_bytes=1)
+    return value
+
+
+def _check_dtype(value: str) -> str:
+    with checking_flags():
+        return one_of("--dtype", value, DTYPES)
+
+
+Context = Annotated[
+    int | None, typer.Option("--ctx", "-c", min=1, help="The most tokens to hold. Default: 32,768 if there is room.")
+]
+ExpertCache = Annotated[
+    str, typer.Option(callback=_check_budget, help="Device memory for experts: auto, a size such as 12GiB, or a count.")
+]
+HostCache = Annotated[
+    str, typer.Option(callback=_check_budget, help="RAM for the other experts, likewise; 0 reads every miss from disk.")
+]
+PrefillChunk = Annotated[int | None, typer.Option(min=1, max=MAX_CHUNK, help="The most tokens in one prefill step.")]
+Dtype = Annotated[str, typer.Option(callback=_check_dtype, help="auto, bfloat16 or float32.")]
 Cuda = Annotated[bool, typer.Option("--cuda", help="Fail if there is no NVIDIA GPU.")]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU even if there is a GPU.")]
 Streaming = Annotated[bool, typer.Option("--ssd-streaming", help="Read experts on demand even if they all fit.")]
@@ -57,11 +91,15 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     yield write
 
 
-def load_engine(model: str, *, cuda: bool, cpu: bool, prefill_chunk: int | None, **options: Any) -> ds4jax.Engine:
+def device_name(*, cuda: bool, cpu: bool) -> str:
     if cuda and cpu:
-        raise typer.BadParameter("give one of --cuda and --cpu, not both")
-    start, device = time.perf_counter(), "cuda" if cuda else "cpu" if cpu else "auto"
+        raise UsageError("give one of --cuda and --cpu, not both")
+    return "cuda" if cuda else "cpu" if cpu else "auto"
+
+
+def load_engine(model: str, *, prefill_chunk: int | None, **options: Any) -> ds4jax.Engine:
+    start = time.perf_counter()
     with progress_bar("loading") as progress:
-        engine = ds4jax.load(model, device=device, prefill_chunk=prefill_chunk or "auto", progress=progress, **options)
+        engine = ds4jax.load(model, prefill_chunk=prefill_chunk or "auto", progress=progress, **options)
     say(f"loaded in {time.perf_counter() - start:.1f} s: {engine}")
     return engine
