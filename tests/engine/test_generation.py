@@ -1,0 +1,115 @@
+import math
+
+import jax.numpy as jnp
+import pytest
+
+from ds4jax import Ds4jaxError, Generation, Session
+from ds4jax.engine.sampling import Filters, Sampler
+from ds4jax.text import StopStrings
+
+VOCAB = 323
+
+
+@pytest.fixture
+def script(tiny_engine, monkeypatch):
+    """Makes the model answer with these tokens. None stands for logits that are not finite."""
+
+    def install(tokens):
+        rows = (jnp.full(VOCAB, jnp.nan) if t is None else jnp.zeros(VOCAB).at[t].set(50) for t in tokens)
+        for method in ("prefill", "_decode"):
+            monkeypatch.setattr(Session, method, lambda *_: next(rows))
+
+    return install
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_greedy_tokens_are_the_best_of_the_logits(tiny_engine, run_ahead):
+    prompt, tokenizer = tiny_engine.prompt_tokens("Hello"), tiny_engine.tokenizer
+    sampler = Sampler(Filters(temperature=0), 0, prompt, VOCAB)
+    answer = Generation(
+        tiny_engine.session(), prompt, sampler, tokenizer, StopStrings(()), max_tokens=12, run_ahead=run_ahead
+    )
+
+    assert "".join(answer) == tokenizer.decode(answer.tokens)
+    assert (len(answer.tokens), answer.finish_reason) == (12, "length")
+    assert tiny_engine.logits(prompt + answer.tokens[:-1])[-12:].argmax(1).tolist() == answer.tokens
+
+
+def test_a_seed_repeats_an_answer(tiny_engine):
+    first, again, other = ("".join(tiny_engine.generate("Hi", max_tokens=12, temperature=5, seed=s)) for s in (1, 1, 2))
+    assert first == again != other
+
+
+def test_the_end_of_a_turn_is_not_shown_and_an_emoji_arrives_whole(tiny_engine, script):
+    tokens = [*tiny_engine.tokenizer.encode("a😀"), 0]
+    script([*tokens, 5])
+    answer = tiny_engine.generate("Hi")
+    assert list(answer) == ["a", "😀"]
+    assert (answer.tokens, answer.finish_reason) == (tokens, "stop")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"),
+    [("2 3", "1 ", "stop"), (["4", "3"], "1 2 ", "stop"), ("1", "", "stop"), ("4 5", "1 2 3 4", "length")],
+)
+def test_stop_strings(tiny_engine, script, stop, text, reason):
+    script(tokens := tiny_engine.tokenizer.encode("1 2 3 4"))
+    answer = tiny_engine.generate("Hi", stop=stop, max_tokens=len(tokens))
+    assert ("".join(answer), answer.finish_reason) == (text, reason)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_the_shortest_answers(tiny_engine, count):
+    answer = tiny_engine.generate("Hi", max_tokens=count, temperature=0)
+    list(answer)
+    assert (len(answer.tokens), answer.finish_reason) == (count, "length")
+
+
+@pytest.mark.parametrize("max_tokens", [None, 384_000])
+def test_a_full_context_ends_the_answer(tiny_engine, max_tokens):
+    answer = tiny_engine.generate("7" * 125, raw=True, max_tokens=max_tokens, temperature=0)
+    list(answer)
+    assert (len(answer.prompt_tokens), len(answer.tokens), answer.finish_reason) == (125, 3, "length")
+
+
+def test_logits_that_are_not_finite_fail_the_answer(tiny_engine, script):
+    script([40, None, 40])
+    with pytest.raises(Ds4jaxError, match="token 2 of the answer are not finite"):
+        list(tiny_engine.generate("Hi"))
+
+
+def test_messages_and_a_system_prompt_render_alike(tiny_engine):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert tiny_engine.prompt_tokens(messages) == tiny_engine.prompt_tokens("Hi", system="Be brief.")
+    assert "system" not in tiny_engine.tokenizer.decode(tiny_engine.prompt_tokens("Hi"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": math.nan}, "temperature"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"top_k": 1.5}, "top_k"),
+        ({"top_p": 1.1}, "top_p"),
+        ({"min_p": -0.1}, "min_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"presence_penalty": math.inf}, "presence_penalty"),
+        ({"frequency_penalty": None}, "frequency_penalty"),
+        ({"seed": 2**64}, "seed"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"stop": ""}, "stop string"),
+        ({"stop": [5]}, "stop string"),
+        ({"stop": 5}, "stop must be"),
+        ({"prompt": None}, "prompt must be"),
+        ({"prompt": [1, 2]}, "message"),
+        ({"prompt": "", "raw": True}, "no tokens"),
+        ({"system": "x", "raw": True}, "raw prompt"),
+        ({"prompt": "7" * 128, "raw": True}, "no room in the context of 128"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_arguments_are_refused_at_the_call(tiny_engine, options, message):
+    with pytest.raises(Ds4jaxError, match=message):
+        tiny_engine.generate(**{"prompt": "Hi"} | options)
