@@ -72,7 +72,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         task = bar.add_task(label)
 
         def draw(done: int, total: int) -> None:
-            bar.start()  # only now, so that a download can show its own
+            if not bar.live.is_started:  # only now, so that a download can show its own
+                bar.start()
+                console.show_cursor()  # Ctrl-C would leave it hidden
             bar.update(task, completed=done, total=total)
 
         try:

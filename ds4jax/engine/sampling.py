@@ -79,7 +79,7 @@ class Sampler:
     def __init__(self, filters: Filters, seed: int | None, prompt: Sequence[int], vocab: int) -> None:
         filters, seed = filters.checked(), checked_seed(seed)
         self._mode = {"greedy": filters.temperature < MIN_TEMPERATURE, "ranked": filters.top_k > 0 or filters.top_p < 1}
-        self._key = jax.random.wrap_key_data(np.array(divmod(seed, 2**32), np.uint32), impl="threefry2x32")
+        self._key = jax.random.wrap_key_data(jnp.array(divmod(seed, 2**32), np.uint32), impl="threefry2x32")
         self._filters, self._in_prompt = jax.device_put((filters, np.bincount(prompt, minlength=vocab) > 0))
         self._counts = jnp.zeros(vocab, jnp.int32)
 

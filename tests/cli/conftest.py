@@ -1,22 +1,19 @@
-import warnings
 from types import SimpleNamespace
 
 import pytest
 
 import ds4jax
-from ds4jax.cli import main
+from ds4jax.cli.app import execute
 
 
 @pytest.fixture
-def command(capfd, monkeypatch):
+def command(capfd):
     """Runs `ds4jax` in this process, where a traceback would be an exception."""
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")
 
     def run(*words):
         capfd.readouterr()
         with pytest.raises(SystemExit) as ending:
-            main([str(word) for word in words])
+            execute([str(word) for word in words])
         out, err = capfd.readouterr()
         return SimpleNamespace(status=ending.value.code, out=out, err=err)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 OWN_LINES = ("loading: ", "loaded in ", "compile: ")
-ENDLESS = ["--temp", "0", "--raw-prompt", "--prompt", "1", "--ssd-streaming"]
+ENDLESS = ["--temp", "0", "--raw-prompt", "--prompt", "1"]
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +22,7 @@ def start(tiny_granite, cache_home):
     environment = os.environ | {"XDG_CACHE_HOME": str(cache_home), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     del environment["JAX_COMPILATION_CACHE_DIR"]
     processes = []
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
     def start(*flags):
         words = [sys.executable, "-m", "ds4jax", "run", tiny_granite, "--dtype", "float32", *flags]
@@ -30,6 +31,7 @@ def start(tiny_granite, cache_home):
         return processes[-1]
 
     yield start
+    signal.signal(signal.SIGINT, inherited)
     for process in processes:
         process.kill()
         process.wait()
@@ -53,7 +55,7 @@ def test_ctrl_c(start):
     process = start(*ENDLESS)
     assert process.stdout.read(1)
     process.send_signal(signal.SIGINT)
-    assert finish(process)[0] == 130
+    assert finish(process)[0] == -signal.SIGINT
 
 
 def test_a_closed_pipe(start):

@@ -1,0 +1,40 @@
+"""The command line. It exits with 2 if that is bad, and with 1 for a run that failed."""
+
+import sys
+from typing import NoReturn
+
+import jax
+import typer
+
+from converters import Ds4jaxError
+from ds4jax.cli.bench import bench
+from ds4jax.cli.commands import convert, perplexity, run
+from ds4jax.cli.common import say
+
+app = typer.Typer(
+    help="Run mixture-of-experts language models far larger than the GPU.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, convert, perplexity):
+    app.command()(command)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(bench)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    say(f"error: {' '.join(message.splitlines())}")
+    sys.exit(status)
+
+
+def execute(words: list[str]) -> NoReturn:
+    try:
+        sys.exit(app(words or ["--help"], prog_name="ds4jax", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (Ds4jaxError, OSError) as error:
+        _fail(str(error), 1)
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _fail("out of memory: try a smaller --expert-cache, --prefill-chunk or context", 1)
