@@ -16,19 +16,23 @@ import ds4jax
 from benchmarks.tracing import launches
 
 
-def report(title: str, run: Callable[[], jax.Array]) -> None:
+def report(title: str, run: Callable[[], jax.Array], repeats: int) -> None:
     walls = []
     for _ in range(4):
         start = time.perf_counter()
         run().block_until_ready()
         walls.append(time.perf_counter() - start)
+    start = time.perf_counter()
+    queued = [run() for _ in range(repeats)]
+    host = (time.perf_counter() - start) / repeats
+    jax.block_until_ready(queued)
+    each = (time.perf_counter() - start) / repeats
     found, groups = launches(run), collections.defaultdict(list)
     for launch in found:
         groups[re.sub(r"_mosaic_gpu_kernel.*|(?<=fusion)[_.0-9]+$", "", launch.name)[:48]].append(launch.seconds)
-    span = max(x.start_seconds + x.seconds for x in found) - min(x.start_seconds for x in found)
     print(
-        f"{title}: first call {walls[0]:.1f} s, then {min(walls) * 1e3:.2f} ms; traced, {span * 1e3:.2f} ms, "
-        f"of which {sum(x.seconds for x in found) * 1e3:.2f} in {len(found)} launches"
+        f"{title}: first call {walls[0]:.1f} s, then {min(walls) * 1e3:.2f} ms alone, and {each * 1e3:.2f} back to back "
+        f"({host * 1e3:.2f} to queue); on the GPU, {sum(x.seconds for x in found) * 1e3:.2f} in {len(found)} launches"
     )
     for name, times in sorted(groups.items(), key=lambda item: -sum(item[1]))[:28]:
         print(f"  {name:48} {len(times):4} × {np.mean(times) * 1e6:7.1f} µs = {sum(times) * 1e3:6.2f} ms", flush=True)
@@ -44,9 +48,9 @@ def main() -> None:
     engine = ds4jax.load(args.model, context=args.context, device="cuda")
     print(f"loaded in {time.perf_counter() - start:.1f} s: {engine}", flush=True)
     tokens, session = np.random.default_rng(0).integers(0, engine.tokenizer.size, args.tokens), engine.session()
-    report(f"prefill of {args.tokens}", lambda: engine.session().prefill(tokens))
+    report(f"prefill of {args.tokens}", lambda: engine.session().prefill(tokens), 2)
     session.prefill(tokens)
-    report("decode", lambda: session.decode(tokens[0]))
+    report("decode", lambda: session.decode(tokens[0]), 32)
 
 
 if __name__ == "__main__":

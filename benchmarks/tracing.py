@@ -11,7 +11,6 @@ import jax
 class Launch(NamedTuple):
     name: str
     program: str
-    start_seconds: float
     seconds: float
 
 
@@ -23,7 +22,7 @@ def launches(run: Callable[[], object]) -> list[Launch]:
             jax.block_until_ready(run())
         data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     return [
-        Launch(event.name, str(dict(event.stats).get("hlo_module", "")), event.start_ns / 1e9, event.duration_ns / 1e9)
+        Launch(event.name, str(dict(event.stats).get("hlo_module", "")), event.duration_ns / 1e9)
         for plane in data.planes
         if plane.name.startswith("/device:GPU")
         for line in plane.lines

@@ -18,6 +18,9 @@ Hidden = Float32[Array, "batch tokens ..."]
 Logits = Float32[Array, "batch vocab"]
 Pools = tuple[Pool, ...]
 
+# The few products left to XLA suit cuBLAS's defaults. Tuning them would take most of the compile time.
+_program = functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0})
+
 
 class State(NamedTuple):
     positions: Int32[Array, " batch"]
@@ -115,10 +118,11 @@ class Runner:
         self.pools, self._device, self._lock = list(pools), device, threading.Lock()
         self.streaming = any(pool.pager for pool in pools)
         self._model, self._embed, self._head, *self._blocks = _flatten([model, model.embed, model.head, *model.blocks])
-        self._run_block = jax.jit(functools.partial(_run_block), donate_argnums=(1, 2, 3) if self.streaming else (2, 3))
+        self._run_block = _program(functools.partial(_run_block), donate_argnums=(1, 2, 3) if self.streaming else (2, 3))
 
     def prefill(self, state: State, tokens: Any, lengths: Any) -> tuple[Hidden, State]:
         """Consumes `state`."""
+        tokens, lengths = self._place(tokens, lengths)
         with self._lock:
             hidden, chunk, ends = _begin_program(self._embed, tokens, state.positions, lengths)
             try:
@@ -133,13 +137,17 @@ class Runner:
         if self.streaming or self._device.platform != "gpu":
             hidden, state = self.prefill(state, tokens, lengths)
             return self.last_logits(hidden, lengths), state
-        return _decode_program(self._model, tuple(self.pools), state, tokens, lengths)
+        return _decode_program(self._model, tuple(self.pools), state, *self._place(tokens, lengths))
 
     def last_logits(self, hidden: Hidden, lengths: Any) -> Logits:
         return _last_logits_program(self._head, hidden, lengths)
 
     def logits(self, hidden: Hidden, first: int, count: int) -> Float32[Array, "batch count vocab"]:
         return _logits_program(self._head, hidden, first, count)
+
+    def _place(self, *arrays: Any) -> tuple[Array, ...]:
+        """A program is compiled anew if an argument comes now from the host and now from the device."""
+        return jax.device_put(arrays, self._device)
 
     def _settle(self) -> None:
         """Waits for the callbacks, and raises what went wrong in them."""
@@ -156,16 +164,16 @@ class Runner:
             raise error
 
 
-_begin_program = jax.jit(_begin)
-_last_logits_program = jax.jit(_last_logits)
+_begin_program = _program(_begin)
+_last_logits_program = _program(_last_logits)
 
 
-@jax.jit(static_argnames="count")
+@_program(static_argnames="count")
 def _logits_program(head: _Flat, hidden: Hidden, first: int, count: int) -> Array:
     return head(jnp.take(hidden, first + jnp.arange(count), axis=1, mode="clip"))
 
 
-@jax.jit(donate_argnames="state")
+@_program(donate_argnames="state")
 def _decode_program(model: _Flat, pools: Pools, state: State, tokens: Array, lengths: Array) -> tuple[Logits, State]:
     logits, _, state = step(model.module, pools, state, tokens, lengths)
     return logits, state

@@ -36,7 +36,7 @@ class Measurement:
 
 @jax.jit
 def _best_token(logits: Float32[Array, " vocab"], banned: Int32[Array, " stops"]) -> Array:
-    return logits.at[banned].set(-jnp.inf).argmax()
+    return logits.at[banned].set(-jnp.inf).argmax().reshape(1, 1)
 
 
 class Sweep:
@@ -61,13 +61,16 @@ class Sweep:
             goes_back = self._decode and length != self._lengths[-1]
             snapshot = jax.block_until_ready(session._snapshot()) if goes_back else None
 
-            decoded, steps, start = [], [], time.perf_counter()
+            decoded, ends, start = [], [], time.perf_counter()
             for position in range(length, length + self._decode):
-                decoded.append(self._tokens[position] if self._forced else int(_best_token(logits, self._stops)))
-                step_start = time.perf_counter()
-                logits = session.decode(decoded[-1]).block_until_ready()
-                steps.append(time.perf_counter() - step_start)
-            decode_seconds = time.perf_counter() - start
+                token = np.array([[self._tokens[position]]], np.int32) if self._forced else _best_token(logits, self._stops)
+                logits, previous = session._decode(token), logits
+                # As in `generate`, a step is queued while the one before it runs. The first is timed alone.
+                alone = position in (length, length + self._decode - 1)
+                (logits if alone else previous).block_until_ready()
+                decoded.append(np.asarray(token).item())
+                ends.append(time.perf_counter())
+            steps, decode_seconds = np.diff([start, *ends]).tolist(), time.perf_counter() - start
 
             if not (np.isfinite(frontier).all() and np.isfinite(np.asarray(logits)).all()):
                 raise Ds4jaxError(f"the logits at a context of {length:,} are not finite")

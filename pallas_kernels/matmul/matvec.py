@@ -19,8 +19,9 @@ from pallas_kernels.matmul.product import Product, Tiling
 from pallas_kernels.simt import WARPS, Registers
 
 MAX_TOKENS = 8
-STEPS_IN_FLIGHT = 4
-ENOUGH_BLOCKS = 256
+PIECES_IN_FLIGHT = 16  # more would cost registers, and so blocks
+MAX_STEPS_IN_FLIGHT = 4
+ENOUGH_BLOCKS = 512
 MAX_SPLITS = 16
 
 
@@ -29,7 +30,8 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
     row_tiles = pl.cdiv(product.matrix.rows, 8 * rows_per_thread)
     steps = product.matrix.columns // decoder.step_columns
     turns = pl.cdiv(steps, WARPS)
-    in_flight = max(n for n in range(1, STEPS_IN_FLIGHT + 1) if turns % n == 0)
+    most = min(MAX_STEPS_IN_FLIGHT, PIECES_IN_FLIGHT // decoder.pieces)
+    in_flight = max(n for n in range(1, most + 1) if turns % n == 0)
     rounds, splits = turns // in_flight, 1
     while (
         not product.up and rounds % 2 == 0 and splits < MAX_SPLITS and tiling.count * row_tiles * splits < ENOUGH_BLOCKS
@@ -64,7 +66,9 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
                 if decoder.table:
                     simt.await_copies()
                 for step, wanted_step, raw in zip(taken, wanted, fetched, strict=True):
+                    # Quads with no token all read one place: each line touched costs the L1 cache a cycle.
                     column = step * decoder.step_columns + decoder.column(me.member, 0)
+                    column = simt.where(me.quad < tile.size, column, 0)
                     for piece, weights in enumerate(decoder.decode(*raw, me.member, table_smem)):
                         inputs = simt.load(x_gmem, source, column, decoder.column(0, piece), width=PIECE)
                         if steps % WARPS:

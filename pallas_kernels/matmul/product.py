@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     outputs: int  # rows of the output; those that no tile names are left unwritten
     locate: Callable[..., Tile]  # (index, *refs of `tables`)
     tables: Sequence[Array] = ()
+    ragged: bool = False  # many tiles are mostly empty
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,7 +38,7 @@ def _by_expert(slots: Array, share: int, experts: int) -> Tiling:
         return Tile(tiles_gmem[0, index], tiles_gmem[2, index], rows)
 
     tables = [jnp.stack([order // share, order], axis=1), jnp.stack(tiles)]
-    return Tiling(tiles[0].size, size, slots.size, locate, tables)
+    return Tiling(tiles[0].size, size, slots.size, locate, tables, ragged=True)
 
 
 def run_experts(x: Array, pool: Array, slots: Array, layout: ExpertLayout, limit: float, experts: int) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.matmul.matvec import MAX_TOKENS
-from pallas_kernels.matmul.tiled import TILE_TOKENS
+from pallas_kernels.matmul.tiled import SHORT_TILE_TOKENS, TILE_TOKENS
 from pallas_kernels.moe import run_experts
 from pallas_kernels.quant import FORMATS, ExpertLayout
 from tests.kernel_cases import ON_GPU, assert_near, normal, on_kernels, random_matrix
@@ -45,7 +45,7 @@ def test_formats(names, tokens):
     check(names, np.tile([3, 1], (tokens, 1)))
 
 
-@pytest.mark.parametrize("tokens", [TILE_TOKENS[-1] * 2, TILE_TOKENS[-1] * 2 + 1])
+@pytest.mark.parametrize("tokens", [TILE_TOKENS[-1] * 2 + extra for extra in (0, 1, SHORT_TILE_TOKENS, SHORT_TILE_TOKENS + 1)])
 def test_every_token_on_one_expert(tokens):
     check(Q2, np.full((tokens, 1), 2))
 
