@@ -142,8 +142,7 @@ class Engine:
             raise Ds4jaxError(f"the prompt's {len(ids):,} tokens leave no room in the context of {self.context:,}")
         count = room if max_tokens is None else min(room, whole("max_tokens", max_tokens, 0))
         filters = Filters(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
-        with jax.default_device(self._device):
-            sampler = Sampler(filters, seed, ids, self._vocab)
+        sampler = Sampler(filters, seed, ids, self._vocab, self._device)
         if not isinstance(stop, Iterable | None):
             raise Ds4jaxError(f"stop must be text or a list of texts, not {stop!r}")
         stops = StopStrings(() if stop is None else stop)

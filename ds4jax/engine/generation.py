@@ -39,7 +39,7 @@ class Generation(Iterator[str]):
         if not count:
             return
         start = time.perf_counter()
-        session._compile([len(self.prompt_tokens)], decode=count > 1)
+        sampler.compile(session._compile([len(self.prompt_tokens)], decode=count > 1))
         self.compile_seconds = (compiled := time.perf_counter()) - start
         logits = session.prefill(self.prompt_tokens).block_until_ready()
         self.prefill_seconds = time.perf_counter() - compiled

@@ -1,5 +1,6 @@
 """Choosing the next token, on the device."""
 
+import copy
 import dataclasses
 import secrets
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 from ds4jax.engine.checks import real, whole
 
 NOT_FINITE = -1  # in place of a token
+KEY_KIND = "threefry2x32"  # so that a seed means the same whatever JAX's default is
 MIN_TEMPERATURE = 1e-5  # below it, choice is greedy
 
 
@@ -76,12 +78,18 @@ def checked_seed(seed: int | None) -> int:
 
 
 class Sampler:
-    def __init__(self, filters: Filters, seed: int | None, prompt: Sequence[int], vocab: int) -> None:
+    def __init__(
+        self, filters: Filters, seed: int | None, prompt: Sequence[int], vocab: int, device: jax.Device
+    ) -> None:
         filters, seed = filters.checked(), checked_seed(seed)
         self._mode = {"greedy": filters.temperature < MIN_TEMPERATURE, "ranked": filters.top_k > 0 or filters.top_p < 1}
-        self._key = jax.random.wrap_key_data(jnp.array(divmod(seed, 2**32), np.uint32), impl="threefry2x32")
-        self._filters, self._in_prompt = jax.device_put((filters, np.bincount(prompt, minlength=vocab) > 0))
-        self._counts = jnp.zeros(vocab, jnp.int32)
+        key = jax.random.wrap_key_data(jax.device_put(np.array(divmod(seed, 2**32), np.uint32), device), impl=KEY_KIND)
+        start = filters, np.bincount(prompt, minlength=vocab) > 0, np.zeros(vocab, np.int32), key
+        self._filters, self._in_prompt, self._counts, self._key = jax.device_put(start, device)
+
+    def compile(self, logits: Float32[Array, " vocab"]) -> None:
+        """Chooses with a copy, which changes nothing here."""
+        jax.block_until_ready(copy.copy(self)(logits))
 
     def __call__(self, logits: Float32[Array, " vocab"]) -> tuple[Int32[Array, "1 1"], Int32[Array, ""]]:
         """Returns the token twice: as a step's input, and as a number that is `NOT_FINITE` if a logit was."""

@@ -72,9 +72,14 @@ class Session:
     def _decode(self, token: Int32[Array | np.ndarray, "1 1"]) -> Float32[Array, " vocab"]:
         """Unchecked, so that a token can come from the device without a wait."""
         with self._appending([token]):
-            assert self._state
-            logits, self._state = self._runner.decode(self._state, token, np.ones(1, np.int32))
-            return _only(logits)
+            return self._decode_step(token, length=1)
+
+    def _decode_step(self, token: Int32[Array | np.ndarray, "1 1"], length: int) -> Float32[Array, " vocab"]:
+        assert self._state
+        if isinstance(token, np.ndarray):  # or `jit` would compile the step again for a token from the device
+            token = jax.device_put(token, self._state.positions.sharding)
+        logits, self._state = self._runner.decode(self._state, token, np.array([length], np.int32))
+        return _only(logits)
 
     def _all_logits(self, tokens: Any) -> Iterator[Float32[np.ndarray, "positions vocab"]]:
         """Appends tokens, and yields the logits after each, a few positions at a time."""
@@ -96,8 +101,7 @@ class Session:
                 hidden, self._state = self._runner.prefill(self._state, np.zeros((1, size), np.int32), none)
                 outputs.append(_only(self._runner.last_logits(hidden, none)))
             if decode:
-                logits, self._state = self._runner.decode(self._state, none[None], none)
-                outputs.append(_only(logits))
+                outputs.append(self._decode_step(none[None], length=0))
             return jax.block_until_ready(outputs)[-1]
 
     def _snapshot(self) -> Snapshot:

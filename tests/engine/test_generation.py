@@ -1,5 +1,6 @@
 import math
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -25,7 +26,7 @@ def script(tiny_engine, monkeypatch):
 @pytest.mark.parametrize("run_ahead", [False, True])
 def test_greedy_tokens_are_the_best_of_the_logits(tiny_engine, run_ahead):
     prompt, tokenizer = tiny_engine.prompt_tokens("Hello"), tiny_engine.tokenizer
-    sampler = Sampler(Filters(temperature=0), 0, prompt, VOCAB)
+    sampler = Sampler(Filters(temperature=0), 0, prompt, VOCAB, jax.devices()[0])
     answer = Generation(
         tiny_engine.session(), prompt, sampler, tokenizer, StopStrings(()), max_tokens=12, run_ahead=run_ahead
     )
@@ -33,6 +34,16 @@ def test_greedy_tokens_are_the_best_of_the_logits(tiny_engine, run_ahead):
     assert "".join(answer) == tokenizer.decode(answer.tokens)
     assert (len(answer.tokens), answer.finish_reason) == (12, "length")
     assert tiny_engine.logits(prompt + answer.tokens[:-1])[-12:].argmax(1).tolist() == answer.tokens
+
+
+def test_nothing_compiles_once_the_clock_runs(tiny_engine, monkeypatch, caplog):
+    prefill = Session.prefill
+    monkeypatch.setattr(Session, "prefill", lambda *arguments: caplog.clear() or prefill(*arguments))
+    with jax.log_compiles():
+        jax.jit(lambda: 0)()
+        assert "Compiling" in caplog.text
+        list(tiny_engine.generate("Hi", max_tokens=4, temperature=0, top_k=2))  # a sampler that is new here
+    assert "Compiling" not in caplog.text
 
 
 def test_a_seed_repeats_an_answer(tiny_engine):

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ def expected_shares(filters):
 
 
 def draw(count, seed=0, prompt=(0,), logits=LOGITS, **filters):
-    sampler, logits = Sampler(Filters(**filters), seed, list(prompt), len(logits)), jnp.asarray(logits, jnp.float32)
+    sampler = Sampler(Filters(**filters), seed, list(prompt), len(logits), jax.devices()[0])
+    logits = jnp.asarray(logits, jnp.float32)
     return [int(sampler(logits)[1]) for _ in range(count)]
 
 
