@@ -16,14 +16,20 @@ from benchmarks.tracing import launches
 REPEATS = 5
 
 
+@jax.jit
+def _flush_cache(large: jax.Array) -> jax.Array:
+    return large.reshape(-1, 1024).max(1)
+
+
 def device_seconds(operation: Any, *operands: Any) -> dict[str, float]:
     """The least time of each launch. The L2 cache is overwritten between runs, as it is in a real step."""
     program, large = jax.jit(operation), jnp.ones(2**26)
-    flush = jax.jit(lambda x: jax.lax.reduce_xor(x.view(jnp.int32).reshape(-1, 1024), (1,)))
-    jax.block_until_ready((program(*operands), flush(large)))
+    jax.block_until_ready((program(*operands), _flush_cache(large)))
     least: dict[str, float] = {}
-    for launch in launches(lambda: [jax.block_until_ready((flush(large), program(*operands))) for _ in range(REPEATS)]):
-        if "reduce" not in launch.name or "lambda" not in launch.program:
+    for launch in launches(
+        lambda: [jax.block_until_ready((_flush_cache(large), program(*operands))) for _ in range(REPEATS)]
+    ):
+        if "_flush_cache" not in launch.program:
             least[launch.name] = min(launch.seconds, least.get(launch.name, 1.0))
     return least
 
@@ -45,8 +51,9 @@ def main() -> None:
             times = device_seconds(functools.partial(case.operation, backend="gpu"), *case.operands())
             seconds, kernels = sum(times.values()), [f"{t * 1e6:.1f}" for name, t in times.items() if "mosaic" in name]
             print(
-                f"{tokens:5} tokens  {case.name:32} {seconds * 1e6:8.1f} µs  {case.size_bytes / seconds / bandwidth:4.0%} "
-                f"of bandwidth  {case.flops / seconds / rate:4.0%} of FLOP rate  kernels: {' + '.join(kernels)}",
+                f"{tokens:5} tokens  {case.name:32} {seconds * 1e6:8.1f} µs (kernels {' + '.join(kernels) or 'none'})",
+                f"{case.size_bytes / seconds / bandwidth:.0%} of bandwidth,",
+                f"{case.flops / seconds / rate:.0%} of FLOP rate",
                 flush=True,
             )
 

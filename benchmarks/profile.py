@@ -31,7 +31,7 @@ def report(title: str, run: Callable[[], jax.Array], repeats: int) -> None:
     for launch in found:
         groups[re.sub(r"_mosaic_gpu_kernel.*|(?<=fusion)[_.0-9]+$", "", launch.name)[:48]].append(launch.seconds)
     print(
-        f"{title}: first call {walls[0]:.1f} s, then {min(walls) * 1e3:.2f} ms alone, and {each * 1e3:.2f} back to back "
+        f"{title}: first call {walls[0]:.1f} s, then {min(walls) * 1e3:.2f} ms alone, {each * 1e3:.2f} back to back "
         f"({host * 1e3:.2f} to queue); on the GPU, {sum(x.seconds for x in found) * 1e3:.2f} in {len(found)} launches"
     )
     for name, times in sorted(groups.items(), key=lambda item: -sum(item[1]))[:28]:

@@ -1,10 +1,30 @@
 """Run mixture-of-experts language models far larger than the GPU."""
 
-from converters import Ds4jaxError, convert
-from ds4jax.engine.engine import Engine
-from ds4jax.engine.generation import Generation
-from ds4jax.engine.loading import load
-from ds4jax.engine.session import Session
-from ds4jax.engine.steps import step
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from converters import Ds4jaxError, convert
+    from ds4jax.engine.engine import Engine
+    from ds4jax.engine.generation import Generation
+    from ds4jax.engine.loading import load
+    from ds4jax.engine.session import Session
+    from ds4jax.engine.steps import step
 
 __all__ = ["Ds4jaxError", "Engine", "Generation", "Session", "convert", "load", "step"]
+_MODULES = {
+    "Ds4jaxError": "converters",
+    "convert": "converters",
+    "Engine": "ds4jax.engine.engine",
+    "Generation": "ds4jax.engine.generation",
+    "load": "ds4jax.engine.loading",
+    "Session": "ds4jax.engine.session",
+    "step": "ds4jax.engine.steps",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """JAX takes seconds to import, and the command must be ready for Ctrl-C before that."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
+from ds4jax.experts.pager import Contents
 from ds4jax.experts.pool import Pool
 from ds4jax.models.base import Chunk, LayerState, Model, Routes
 
@@ -19,7 +20,9 @@ Logits = Float32[Array, "batch vocab"]
 Pools = tuple[Pool, ...]
 
 # The few products left to XLA suit cuBLAS's defaults. Tuning them would take most of the compile time.
-_program = functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0})
+_program = functools.partial(
+    jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+)
 
 
 class State(NamedTuple):
@@ -54,9 +57,13 @@ _traced_once = jax.jit(_run_block)  # for each kind of layer
 
 
 def _run_blocks(
-    run_block: Callable[..., Any], blocks: Sequence[Any], pools: list[Pool], layers: Sequence[LayerState],
-    hidden: Hidden, chunk: Chunk,
-) -> tuple[Hidden, tuple[LayerState, ...]]:  # fmt: skip
+    run_block: Callable[..., Any],
+    blocks: Sequence[Any],
+    pools: list[Pool],
+    layers: Sequence[LayerState],
+    hidden: Hidden,
+    chunk: Chunk,
+) -> tuple[Hidden, tuple[LayerState, ...]]:
     """Updates `pools` as it goes."""
     states = []
     for layer, (block, state) in enumerate(zip(blocks, layers, strict=True)):
@@ -77,7 +84,7 @@ def step(
     """Appends the first `lengths` tokens to each sequence, and returns the logits after the last of them.
 
     One token is a decode step and more are a prefill step. Ids must be in the vocabulary, and a sequence must stay
-    within the context. A streaming pool is updated in place: donate it, and go on with the one returned.
+    within the context. Donate a streaming pool, and go on with the one returned: an outdated copy starts empty.
     """
     hidden, chunk, ends = _begin(model.embed, tokens, state.positions, lengths)
     updated = list(pools)
@@ -118,7 +125,9 @@ class Runner:
         self.pools, self._device, self._lock = list(pools), device, threading.Lock()
         self.streaming = any(pool.pager for pool in pools)
         self._model, self._embed, self._head, *self._blocks = _flatten([model, model.embed, model.head, *model.blocks])
-        self._run_block = _program(functools.partial(_run_block), donate_argnums=(1, 2, 3) if self.streaming else (2, 3))
+        self._run_block = _program(
+            functools.partial(_run_block), donate_argnums=(1, 2, 3) if self.streaming else (2, 3)
+        )
 
     def prefill(self, state: State, tokens: Any, lengths: Any) -> tuple[Hidden, State]:
         """Consumes `state`."""
@@ -155,9 +164,7 @@ class Runner:
         for index, pool in enumerate(self.pools):
             assert pool.pager
             if pool.words.is_deleted():  # an interrupt came between donating it and getting it back
-                words = jnp.zeros(pool.words.shape, jnp.int32, device=self._device)
-                self.pools[index] = dataclasses.replace(pool, words=words.block_until_ready())
-                pool.pager.slots.clear()
+                self.pools[index] = dataclasses.replace(pool, contents=Contents.blank(pool.words.shape, self._device))
             self.pools[index].words.block_until_ready()
             errors.append(pool.pager.take_error())
         if error := next(filter(None, errors), None):

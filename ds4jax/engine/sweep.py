@@ -29,7 +29,7 @@ class Measurement:
     prefill_seconds: float
     logits: Float32[np.ndarray, " vocab"]  # after the prefill
     decoded: list[int]
-    step_seconds: list[float]  # of each decode step
+    step_seconds: list[float]  # of each turn of the decode loop
     decode_seconds: float  # with the choice of tokens
     snapshot_bytes: int
 
@@ -63,7 +63,9 @@ class Sweep:
 
             decoded, ends, start = [], [], time.perf_counter()
             for position in range(length, length + self._decode):
-                token = np.array([[self._tokens[position]]], np.int32) if self._forced else _best_token(logits, self._stops)
+                token = (
+                    np.array([[self._tokens[position]]], np.int32) if self._forced else _best_token(logits, self._stops)
+                )
                 logits, previous = session._decode(token), logits
                 # As in `generate`, a step is queued while the one before it runs. The first is timed alone.
                 alone = position in (length, length + self._decode - 1)

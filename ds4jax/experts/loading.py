@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from converters import ModelFiles
 from ds4jax.experts.host import HostCache
 from ds4jax.experts.link import CudaLink, Link
-from ds4jax.experts.pager import Pager
+from ds4jax.experts.pager import Contents, Pager
 from ds4jax.experts.pool import Pool
 from pallas_kernels import Backend
 from pallas_kernels.quant import ExpertLayout
@@ -36,14 +35,14 @@ def load_pool(
     experts, layout = files.config["expert_count"], plan.layout
     link = CudaLink() if device.platform == "gpu" else Link()
     pager = Pager(plan.slots, HostCache(files, layout.record_words, plan.host_slots, link), link)
-    words = jnp.zeros((plan.slots, layout.record_words), jnp.int32, device=device)
+    contents = Contents.blank((plan.slots, layout.record_words), device)
     if streaming:
-        return Pool(words, layout, plan.layers, experts, backend, pager)
+        return Pool(contents, layout, plan.layers, experts, backend, pager)
     # Empty slots are given out in order, so asking for every expert in turn lays them out as `Pool` expects.
-    page_in = jax.jit(lambda words, layer: pager.page_in(words, layer, jnp.ones(experts, bool)), donate_argnums=0)
+    page_in = jax.jit(pager.page_in, donate_argnums=0)
     for layer in plan.layers:
-        words, _ = jax.block_until_ready(page_in(words, np.int32(layer)))
+        contents, _ = jax.block_until_ready(page_in(contents, np.int32(layer), np.ones(experts, bool)))
         if error := pager.take_error():
             raise error
         advance(experts * layout.record_bytes)
-    return Pool(words, layout, plan.layers, experts, backend, None)
+    return Pool(contents, layout, plan.layers, experts, backend, None)

@@ -1,6 +1,6 @@
 """The host callback that brings a layer's missing experts into a pool, in place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,15 @@ from ds4jax.experts.link import Link
 from ds4jax.experts.slots import Key, Slots
 
 
+class Contents(NamedTuple):
+    words: Int32[Array, "slots record"]
+    version: Int32[Array, ""]  # changes with every request, so that a pager can tell an outdated copy
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], device: jax.Device) -> "Contents":
+        return cls(jnp.zeros(shape, jnp.int32, device=device), jax.device_put(np.int32(-1), device))
+
+
 class Pager:
     """An exception in a callback would cost the step its donated buffers. So it is kept for `take_error`, and until
     then every request is answered with no slots.
@@ -20,16 +29,17 @@ class Pager:
 
     def __init__(self, slots: int, host: HostCache, link: Link) -> None:
         self.slots, self._host, self._link = Slots(slots), host, link
+        self._version = 0
         self._error: BaseException | None = None
 
     def page_in(
-        self, words: Int32[Array, "slots record"], layer: Int32[Array, ""], wanted: Bool[Array, " experts"]
-    ) -> tuple[Int32[Array, "slots record"], Int32[Array, " experts"]]:
-        """Returns the pool, and the slots of as many wanted experts as it can hold; −1 for the others."""
-        table = jax.ShapeDtypeStruct((1, wanted.size), jnp.int32)
-        call = buffer_callback(self._serve, (words, table), input_output_aliases={0: 0})
-        words, slots = call(words, jnp.append(wanted.astype(jnp.int32), layer))
-        return words, slots[0]
+        self, contents: Contents, layer: Int32[Array, ""], wanted: Bool[Array, " experts"]
+    ) -> tuple[Contents, Int32[Array, " experts"]]:
+        """Also returns the slots of as many wanted experts as the pool can hold; −1 for the others."""
+        shape = jax.ShapeDtypeStruct((1, wanted.size + 1), jnp.int32)
+        call = buffer_callback(self._serve, (contents.words, shape), input_output_aliases={0: 0})
+        words, (reply,) = call(contents.words, jnp.hstack([wanted.astype(jnp.int32), layer, contents.version]))
+        return Contents(words, reply[-1]), reply[:-1]
 
     def take_error(self) -> BaseException | None:
         """What went wrong in the steps that have finished."""
@@ -39,10 +49,14 @@ class Pager:
     def _serve(self, context: Any, outputs: tuple[Any, Any], _: Any, request: Any) -> None:
         pool, reply = outputs
         with self._link.attached(context):
-            wanted = self._link.download(request)
-            layer, table = int(wanted[-1]), np.full(wanted.size - 1, -1, np.int32)
+            wanted, tail = np.split(self._link.download(request), [-2])
+            layer, version = tail.tolist()
+            if version != self._version:
+                self.slots.clear()
+            table = np.full(wanted.size + 1, -1, np.int32)
+            table[-1] = self._version = (self._version + 1) % 2**31
             try:
-                keys = [] if self._error else [(layer, expert) for expert in np.flatnonzero(wanted[:-1]).tolist()]
+                keys = [] if self._error else [(layer, expert) for expert in np.flatnonzero(wanted).tolist()]
                 for (_, expert), slot in self._bring(keys, pool).items():
                     table[expert] = slot
             except BaseException as error:

@@ -24,9 +24,14 @@ Softmax = tuple[Registers, Registers, Registers]  # the best score, the sum of s
 
 
 def windowed_attention(
-    queries: Array, sinks: Array, recent: Array, recent_counts: Array, rows: Array, row_counts: Array,
+    queries: Array,
+    sinks: Array,
+    recent: Array,
+    recent_counts: Array,
+    rows: Array,
+    row_counts: Array,
     selected: Array | None,
-) -> Array:  # fmt: skip
+) -> Array:
     batch, tokens, heads, width = queries.shape
     if width % WIDTH_MULTIPLE:
         raise ValueError(f"attention: width {width} is not a multiple of {WIDTH_MULTIPLE}")

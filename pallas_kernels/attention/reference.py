@@ -6,9 +6,14 @@ TOKENS_AT_ONCE = 32  # bounds the memory that gathered keys take
 
 
 def windowed_attention(
-    queries: Array, sinks: Array, recent: Array, recent_counts: Array, rows: Array, row_counts: Array,
+    queries: Array,
+    sinks: Array,
+    recent: Array,
+    recent_counts: Array,
+    rows: Array,
+    row_counts: Array,
     selected: Array | None,
-) -> Array:  # fmt: skip
+) -> Array:
     batch, tokens, _, width = queries.shape
     window = recent.shape[1] - tokens
 

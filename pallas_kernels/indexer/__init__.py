@@ -16,7 +16,7 @@ def score_rows(
     *,
     backend: Backend,
 ) -> Float32[Array, "batch tokens rows"]:
-    """Returns `Σₕ weights[h] · max(queries[h] · row, 0)` for each token's first `counts` rows; the rest is undefined."""
+    """Returns `Σₕ weights[h] · max(queries[h] · row, 0)` for each token's first `counts` rows, and no others."""
     return {"reference": reference.score_rows, "gpu": gpu.score_rows}[backend](queries, weights, rows, counts)
 
 

@@ -34,14 +34,14 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
     in_flight = max(n for n in range(1, most + 1) if turns % n == 0)
     rounds, splits = turns // in_flight, 1
     while (
-        not product.up and rounds % 2 == 0 and splits < MAX_SPLITS and tiling.count * row_tiles * splits < ENOUGH_BLOCKS
+        not product.up and rounds % 2 == 0 and splits < MAX_SPLITS and tiling.tiles * row_tiles * splits < ENOUGH_BLOCKS
     ):
         rounds, splits = rounds // 2, splits * 2
     out_shape = (splits * tiling.outputs, row_tiles * 8 * rows_per_thread)
 
     @simt.kernel(
         f"matvec_{product.matrix.format.name}_{product.matrix.rows}x{product.matrix.columns}",
-        blocks=tiling.count * row_tiles * splits,
+        blocks=tiling.tiles * row_tiles * splits,
         out=jax.ShapeDtypeStruct(out_shape, dtype if splits == 1 else jnp.float32),
         scratch=[simt.shared(1, TABLE_WORDS, jnp.int32), simt.shared(WARPS, 32 * 4, jnp.float32)],
     )

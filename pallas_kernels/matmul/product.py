@@ -24,8 +24,8 @@ class Tile(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    count: int
-    size: int
+    tiles: int
+    size: int  # the most rows in one
     outputs: int  # rows of the output; those that no tile names are left unwritten
     locate: Callable[..., Tile]  # (index, *refs of `tables`)
     tables: Sequence[Array] = ()

@@ -46,7 +46,7 @@ def tiled(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DType
 
     @simt.kernel(
         f"tiled_{product.matrix.format.name}_{product.matrix.rows}x{product.matrix.columns}",
-        blocks=tiling.count * row_tiles,
+        blocks=tiling.tiles * row_tiles,
         out=jax.ShapeDtypeStruct((tiling.outputs, row_tiles * block_rows), dtype),
         scratch=[simt.shared(1, TABLE_WORDS, jnp.int32), simt.shared(2, tiling.size * chunk_columns, jnp.bfloat16)],
     )

@@ -30,7 +30,7 @@ def emit(build: Callable[..., Any], inputs: Sequence[Any], count: int = 0, dtype
     It returns the `count` scalars of the result.
     """
     types = [plgpu.RefType() if isinstance(x, jax.Ref) else layout(x.shape[0]) for x in inputs]
-    result = plgpu.ShapeDtypeStruct((count, THREADS), dtype, layout=layout(count)) if count else None
+    result = plgpu.ShapeDtypeStruct((count, THREADS), jnp.dtype(dtype), layout=layout(count)) if count else None
 
     def scalars(x: Any) -> Any:
         return x if isinstance(x, ir.Value) else [vector.extract(r, [], [0]) for r in x.registers]

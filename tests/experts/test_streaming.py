@@ -111,3 +111,15 @@ def test_step_streams_under_a_callers_jit(tiny_granite, logits):
     for position, token in enumerate(TOKENS[:6]):
         got, pools, state = step(engine.model, pools, state, np.array([[token]], np.int32), np.ones(1, np.int32))
         assert_close(got[0], logits[position])
+
+
+def test_step_with_an_outdated_pool_or_a_failed_read_is_never_quietly_wrong(tiny_granite, logits, monkeypatch):
+    engine, step = load(tiny_granite, streaming=True), jax.jit(ds4jax.step)
+
+    def first_logits():
+        return step(engine.model, engine.pools, engine.new_state(), TOKENS[None, :1], np.ones(1, np.int32))[0][0]
+
+    for _ in range(2):
+        assert_close(first_logits(), logits[0])
+    monkeypatch.setattr(SourceModel, "read_expert", lambda *_: 1 / 0)
+    assert np.isnan(first_logits()).all()

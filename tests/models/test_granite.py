@@ -51,3 +51,14 @@ def test_q8_0_moves_perplexity_by_under_one_percent(tmp_path):
     finally:
         shutil.rmtree(tmp_path / "q8", ignore_errors=True)  # pytest would keep its 1.4 GiB
     assert value == pytest.approx(REFERENCE["perplexity"]["value"], rel=0.01)
+
+
+@pytest.mark.parametrize("expert_cache", ["auto", 2])
+def test_bfloat16_on_this_machines_kernels_follows_float32(tiny_granite, tiny_engine, expert_cache):
+    tokens = np.random.default_rng(0).integers(1, 320, 50)
+    session = ds4jax.load(tiny_granite, context=128, dtype="bfloat16", expert_cache=expert_cache).session()
+    got = np.vstack([*session._all_logits(tokens[:40]), *(session.decode(token) for token in tokens[40:])])
+    want = tiny_engine.logits(tokens)
+    # Bfloat16 rounds by 0.2% at each of some ten products. The median leaves out tokens whose experts flip.
+    error = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert np.median(error[:40]) < 0.02 and np.median(error[40:]) < 0.02

@@ -45,7 +45,9 @@ def test_formats(names, tokens):
     check(names, np.tile([3, 1], (tokens, 1)))
 
 
-@pytest.mark.parametrize("tokens", [TILE_TOKENS[-1] * 2 + extra for extra in (0, 1, SHORT_TILE_TOKENS, SHORT_TILE_TOKENS + 1)])
+@pytest.mark.parametrize(
+    "tokens", [TILE_TOKENS[-1] * 2 + extra for extra in (0, 1, SHORT_TILE_TOKENS, SHORT_TILE_TOKENS + 1)]
+)
 def test_every_token_on_one_expert(tokens):
     check(Q2, np.full((tokens, 1), 2))
 

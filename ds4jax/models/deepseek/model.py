@@ -98,9 +98,8 @@ class DeepSeekV4(Model):
     def footprint(keys: Mapping[str, Any], *, batch: int, context: int, dtype: DTypeLike) -> Footprint:
         c = read_config(Config, keys)
         state = tuple(state_shapes(c, ratio, batch=batch, context=context, dtype=dtype) for ratio in c.ratios)
-        queries = c.heads * c.head_width
-        floats = (
-            4 * c.streams * c.embed + 2 * queries + c.active * (c.embed + c.expert_width) + context // INDEXED_RATIO
-        )
+        queries, index_scores = c.heads * c.head_width, context // INDEXED_RATIO
+        experts = c.active * (c.embed + c.expert_width)
+        floats = 4 * c.streams * c.embed + 2 * queries + experts + index_scores
         widths = (c.embed, c.head_width, c.query_rank, c.output_groups * c.output_rank, c.expert_width, c.index_width)
         return Footprint(state, 4 * floats, widths)
