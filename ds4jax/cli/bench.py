@@ -181,6 +181,10 @@ def bench(
         print(HEADER, file=out, flush=True)
         for row in itertools.chain([first], rows):
             print(csv_row(row), file=out, flush=True)
+            if row.traffic:
+                say(f"experts in prefill to {row.context}: {row.traffic[0]}")
+                if row.decoded:
+                    say(f"experts in decode at {row.context}: {row.traffic[1]}")
             if show_output:
                 say(f"at {row.context}: {engine.tokenizer.decode(row.decoded)}")
             if dump_frontier_logits_dir:

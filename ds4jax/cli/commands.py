@@ -88,6 +88,8 @@ def run(
             print(flush=True)
     if answer.tokens:
         say(_statistics(answer))
+        if engine.traffic:
+            say(f"experts: {engine.traffic}")
 
 
 def convert(

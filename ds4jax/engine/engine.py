@@ -1,5 +1,6 @@
 """A loaded model."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -17,6 +18,7 @@ from ds4jax.engine.plan import Plan, size_text
 from ds4jax.engine.sampling import Filters, Sampler
 from ds4jax.engine.session import Session
 from ds4jax.engine.steps import Pools, Runner, State
+from ds4jax.experts.traffic import Traffic
 from ds4jax.models.base import Compute, LayerState, Model
 from ds4jax.text import StopStrings, Tokenizer, chat_format
 
@@ -51,9 +53,11 @@ class Engine:
         plan: Plan,
         compute: Compute,
         device: jax.Device,
+        traffic: Traffic,
     ) -> None:
         self.model, self.tokenizer, self.context = model, tokenizer, plan.context
         self._files, self._plan, self._compute, self._device = files, plan, compute, device
+        self._traffic = traffic
         self._chat = chat_format(tokenizer, files.vocabulary, files.architecture)
         self._runner, self._vocab = Runner(model, pools, device), files.config["vocab_size"]
 
@@ -71,6 +75,11 @@ class Engine:
     def pools(self) -> Pools:
         """The routed experts on the device, for `ds4jax.step`."""
         return tuple(self._runner.pools)
+
+    @property
+    def traffic(self) -> Traffic | None:
+        """Where experts have been found since loading; None if they are all resident."""
+        return dataclasses.replace(self._traffic) if self._plan.streaming else None
 
     def new_state(self, batch: int = 1) -> State:
         """The state of `batch` empty sequences, for `ds4jax.step`."""

@@ -15,6 +15,7 @@ from ds4jax.engine.engine import Engine
 from ds4jax.engine.plan import default_context, make_plan
 from ds4jax.engine.weights import FileWeights
 from ds4jax.experts.loading import load_pool
+from ds4jax.experts.traffic import Traffic
 from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Compute, Footprint
 from ds4jax.text import Tokenizer
@@ -100,13 +101,22 @@ def load(
             if progress:
                 progress(loaded, total)
 
+        traffic = Traffic()
         # The pools go first: each needs one unbroken stretch of memory.
         pools = tuple(
-            load_pool(files, pool, streaming=plan.streaming, device=place, backend=compute.backend, advance=advance)
+            load_pool(
+                files,
+                pool,
+                streaming=plan.streaming,
+                device=place,
+                backend=compute.backend,
+                traffic=traffic,
+                advance=advance,
+            )
             for pool in plan.pools
         )
         module = architecture(files.config, FileWeights(files, place, advance), compute)
-        engine = Engine(files, tokenizer, module, pools, plan, compute, place)
+        engine = Engine(files, tokenizer, module, pools, plan, compute, place, traffic)
     except BaseException:
         files.close()
         raise

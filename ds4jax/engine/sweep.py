@@ -12,6 +12,7 @@ from jaxtyping import Array, Float32, Int32
 
 from converters import Ds4jaxError
 from ds4jax.engine.engine import Engine
+from ds4jax.experts.traffic import Traffic
 
 
 def context_lengths(start: int, end: int, increment: int, factor: float) -> list[int]:
@@ -32,6 +33,7 @@ class Measurement:
     step_seconds: list[float]  # of each turn of the decode loop
     decode_seconds: float  # with the choice of tokens
     snapshot_bytes: int
+    traffic: tuple[Traffic, Traffic] | None = None  # of the prefill and of the decode, when streaming
 
 
 @jax.jit
@@ -46,6 +48,7 @@ class Sweep:
         self, engine: Engine, tokens: Sequence[int], lengths: Sequence[int], *, decode: int, teacher_forced: bool
     ) -> None:
         self._tokens, self._lengths, self._decode, self._forced = tokens, lengths, decode, teacher_forced
+        self._engine = engine
         self._session, self._stops = engine.session(), np.array(sorted(engine.tokenizer.stops), np.int32)
         start = time.perf_counter()
         logits = self._session._compile(np.diff([0, *lengths]).tolist(), decode=decode > 0)
@@ -55,9 +58,11 @@ class Sweep:
     def __iter__(self) -> Iterator[Measurement]:
         session = self._session
         for length in self._lengths:
+            before = self._engine.traffic
             added, start = self._tokens[session.position : length], time.perf_counter()
             logits = session.prefill(added).block_until_ready()
             prefill_seconds, frontier = time.perf_counter() - start, np.asarray(logits)
+            between = self._engine.traffic
             goes_back = self._decode and length != self._lengths[-1]
             snapshot = jax.block_until_ready(session._snapshot()) if goes_back else None
 
@@ -79,4 +84,8 @@ class Sweep:
             if snapshot:
                 session._restore(snapshot)
             saved = snapshot.size_bytes if snapshot else 0
-            yield Measurement(length, len(added), prefill_seconds, frontier, decoded, steps, decode_seconds, saved)
+            after = self._engine.traffic
+            traffic = (between - before, after - between) if before and between and after else None
+            yield Measurement(
+                length, len(added), prefill_seconds, frontier, decoded, steps, decode_seconds, saved, traffic
+            )

@@ -18,9 +18,9 @@ SLOTS_PER_ALLOCATION = 32
 class HostCache:
     """Records of one size. RAM is taken as slots are first used; with no slots, every fetch reads the disk."""
 
-    def __init__(self, files: ModelFiles, record_words: int, slots: int, link: Link) -> None:
+    def __init__(self, files: ModelFiles, record_words: int, slots: int, link: Link, half_life: float) -> None:
         self._files, self._record_words, self._link = files, record_words, link
-        self._slots, self._keeps = Slots(slots or STAGING_SLOTS), slots > 0
+        self._slots, self._keeps = Slots(slots or STAGING_SLOTS, half_life), slots > 0
         self._memory: list[np.ndarray] = []
         self._readers = ThreadPoolExecutor(min(16, 2 * (os.cpu_count() or 1)), "ds4jax-read")
 
@@ -30,8 +30,11 @@ class HostCache:
             self._memory.extend(self._link.allocate(count, self._record_words))
         return self._memory[slot]
 
-    def fetch(self, keys: Sequence[Key], upload: Callable[[Key, np.ndarray], None]) -> None:
-        """Hands each record to `upload` as it arrives. If a read fails, the others end before the error is raised."""
+    def fetch(self, keys: Sequence[Key], upload: Callable[[Key, np.ndarray, bool], None]) -> None:
+        """Hands each record to `upload` as it arrives, with whether it came from disk.
+
+        If a read fails, the others end before the error is raised.
+        """
         for batch in itertools.batched(keys, self._slots.count):
             self._link.wait()  # an earlier upload may still be reading a slot that is claimed below
             found = self._slots.find(batch)
@@ -41,10 +44,10 @@ class HostCache:
                 for key, slot in claimed.items():
                     reads[key] = self._readers.submit(self._files.read_expert, *key, self._record(slot))
                 for key, slot in found.items():
-                    upload(key, self._record(slot))
+                    upload(key, self._record(slot), False)
                 for key, read in reads.items():
                     read.result()
-                    upload(key, self._record(claimed[key]))
+                    upload(key, self._record(claimed[key]), True)
             finally:
                 for key, slot in claimed.items():
                     if key in reads and reads[key].exception() is None and self._keeps:

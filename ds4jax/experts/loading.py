@@ -11,6 +11,8 @@ from ds4jax.experts.host import HostCache
 from ds4jax.experts.link import CudaLink, Link
 from ds4jax.experts.pager import Contents, Pager
 from ds4jax.experts.pool import Pool
+from ds4jax.experts.slots import HALF_LIFE_TOKENS, Slots
+from ds4jax.experts.traffic import Traffic
 from pallas_kernels import Backend
 from pallas_kernels.quant import ExpertLayout
 
@@ -29,12 +31,15 @@ def load_pool(
     streaming: bool,
     device: jax.Device,
     backend: Backend,
+    traffic: Traffic,
     advance: Callable[[int], None],
 ) -> Pool:
     """`advance` is told of the bytes loaded."""
     experts, layout = files.config["expert_count"], plan.layout
     link = CudaLink() if device.platform == "gpu" else Link()
-    pager = Pager(plan.slots, HostCache(files, layout.record_words, plan.host_slots, link), link)
+    half_life = HALF_LIFE_TOKENS * len(plan.layers)  # a token makes one request in each layer
+    host = HostCache(files, layout.record_words, plan.host_slots, link, half_life)
+    pager = Pager(Slots(plan.slots, half_life), host, link, traffic if streaming else Traffic())
     contents = Contents.blank((plan.slots, layout.record_words), device)
     if streaming:
         return Pool(contents, layout, plan.layers, experts, backend, pager)

@@ -1,5 +1,6 @@
 """The host callback that brings a layer's missing experts into a pool, in place."""
 
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Int32
 from ds4jax.experts.host import HostCache
 from ds4jax.experts.link import Link
 from ds4jax.experts.slots import Key, Slots
+from ds4jax.experts.traffic import Traffic
 
 
 class Contents(NamedTuple):
@@ -27,8 +29,8 @@ class Pager:
     then every request is answered with no slots.
     """
 
-    def __init__(self, slots: int, host: HostCache, link: Link) -> None:
-        self.slots, self._host, self._link = Slots(slots), host, link
+    def __init__(self, slots: Slots, host: HostCache, link: Link, traffic: Traffic) -> None:
+        self.slots, self._host, self._link, self._traffic = slots, host, link, traffic
         self._version = 0
         self._error: BaseException | None = None
 
@@ -66,16 +68,24 @@ class Pager:
     def _bring(self, keys: list[Key], pool: Any) -> dict[Key, int]:
         placed = self.slots.find(keys)
         missing = [key for key in keys if key not in placed][: self.slots.count - len(placed)]
-        claimed = {key: self.slots.claim() for key in missing}
+        self._traffic.from_pool += len(placed)
+        if not missing:
+            return placed
+        claimed, start = {key: self.slots.claim() for key in missing}, time.perf_counter()
 
-        def upload(key: Key, record: np.ndarray) -> None:
+        def upload(key: Key, record: np.ndarray, from_disk: bool) -> None:
             self._link.upload(pool, claimed[key], record)
             placed[key] = claimed.pop(key)
             self.slots.commit(key, placed[key])
+            self._traffic.from_disk += from_disk
+            self._traffic.from_ram += not from_disk
+            self._traffic.moved_bytes += record.nbytes
 
         try:
             self._host.fetch(missing, upload)
+            self._link.wait()
         finally:
+            self._traffic.stalled_seconds += time.perf_counter() - start
             for slot in claimed.values():
                 self.slots.release(slot)
         return placed

@@ -1,35 +1,61 @@
 """Which expert is in which slot of a fixed number."""
 
-from collections import OrderedDict
+import math
 from collections.abc import Iterable
+
+import numpy as np
 
 Key = tuple[int, int]  # layer, expert
 
+HALF_LIFE_TOKENS = 64  # chosen on real routes: see docs/performance.md
+
 
 class Slots:
-    """The least recently used expert gives way. A slot counts as holding an expert only after `commit`."""
+    """The expert with the fewest uses gives way, where a use counts half as much after `half_life` more requests.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    Recency alone would not do: layers come round in a cycle, so the least recent expert is the next to be needed.
+    A slot counts as holding an expert only after `commit`.
+    """
+
+    def __init__(self, count: int, half_life: float) -> None:
+        self.count, self._tick, self._now = count, math.log(2) / half_life, 0.0
+        self._uses: dict[Key, float] = {}  # the logarithm of Σ exp(time of use), for absent experts too
         self.clear()
 
     def clear(self) -> None:
-        self._held: OrderedDict[Key, int] = OrderedDict()
+        self._held: dict[Key, int] = {}
+        self._owners: dict[int, Key] = {}
+        self._worth = np.full(self.count, np.inf)  # infinite while a slot is empty or serves the current request
+        self._serving: list[Key] = []
         self._free = list(reversed(range(self.count)))
 
     def find(self, keys: Iterable[Key]) -> dict[Key, int]:
-        """The slots of those that are held. They become the last to give way."""
-        found = {key: self._held[key] for key in keys if key in self._held}
-        for key in found:
-            self._held.move_to_end(key)
+        """Starts a request, and returns the slots of those that are held. None of its experts gives way during it."""
+        for key in self._serving:
+            self._worth[self._held[key]] = self._uses[key]
+        self._now += self._tick
+        found = {}
+        for key in keys:
+            self._uses[key] = self._now + math.log1p(math.exp(self._uses.get(key, -math.inf) - self._now))
+            if key in self._held:
+                found[key] = self._held[key]
+                self._worth[found[key]] = np.inf
+        self._serving = list(found)
         return found
 
     def claim(self) -> int:
-        """An empty slot, to be handed to `commit` or `release`."""
-        return self._free.pop() if self._free else self._held.popitem(last=False)[1]
+        """An empty slot, to be handed to `commit` or `release`. A request may use at most `count` slots."""
+        if self._free:
+            return self._free.pop()
+        slot = int(self._worth.argmin())
+        self._worth[slot] = np.inf
+        del self._held[self._owners.pop(slot)]
+        return slot
 
     def commit(self, key: Key, slot: int) -> None:
-        self._held[key] = slot
+        """For an expert of the current request."""
+        self._held[key], self._owners[slot] = slot, key
+        self._serving.append(key)
 
     def release(self, slot: int) -> None:
         self._free.append(slot)

@@ -26,14 +26,14 @@ class Disk(Link):
 
 def fetch(cache, keys):
     records = {}
-    cache.fetch(keys, lambda key, record: records.update({key: tuple(record)}))
+    cache.fetch(keys, lambda key, record, _: records.update({key: tuple(record)}))
     assert records == {key: key for key in keys}
 
 
 @pytest.mark.parametrize("slots", [0, 1, 5, 40])
 def test_records_are_right_and_memory_is_bounded(slots):
     disk, rng = Disk(), np.random.default_rng(0)
-    cache = HostCache(disk, 2, slots, disk)
+    cache = HostCache(disk, 2, slots, disk, 100)
     assert disk.allocated == 0
     for _ in range(30):
         fetch(cache, [divmod(int(i), 50) for i in rng.choice(100, rng.integers(60), replace=False)])
@@ -43,7 +43,7 @@ def test_records_are_right_and_memory_is_bounded(slots):
 @pytest.mark.parametrize(("slots", "reads"), [(0, 6), (3, 3)])
 def test_recurring_misses_come_from_ram_if_there_is_any(slots, reads):
     disk = Disk()
-    cache = HostCache(disk, 2, slots, disk)
+    cache = HostCache(disk, 2, slots, disk, 100)
     for _ in range(2):
         fetch(cache, [(0, 1), (0, 2), (1, 1)])
     assert len(disk.reads) == reads
@@ -51,7 +51,7 @@ def test_recurring_misses_come_from_ram_if_there_is_any(slots, reads):
 
 def test_a_failed_read_is_not_kept_and_loses_no_slot():
     disk, keys = Disk(), [(1, 1), (1, 2), (1, 3)]
-    cache, disk.broken = HostCache(disk, 2, 3, disk), {(1, 2)}
+    cache, disk.broken = HostCache(disk, 2, 3, disk, 100), {(1, 2)}
     with pytest.raises(Ds4jaxError, match="read failed"):
         fetch(cache, keys)
     disk.broken = set()

@@ -64,6 +64,12 @@ def test_logits_do_not_depend_on_the_caches(tiny_granite, logits, reads, slots, 
     check(engine, logits)
     assert [len(pool.words) for pool in engine.pools] == [slots]
     assert (len(reads) == len(set(reads))) == read_once
+    traffic = engine.traffic
+    assert traffic.from_disk == len(reads)
+    assert traffic.moved_bytes == (traffic.from_ram + traffic.from_disk) * engine.pools[0].layout.record_bytes
+    engine.session().decode(TOKENS[0])
+    added = engine.traffic - traffic
+    assert added.from_pool + added.from_ram + added.from_disk == 4  # two experts in each of two layers
 
 
 def test_a_short_prefill_moves_only_its_own_experts(narrow, reads):

@@ -1,0 +1,25 @@
+"""Where the experts that steps asked for were found."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class Traffic:
+    """An expert counts once for each layer and step that needs it, however many tokens chose it."""
+
+    from_pool: int = 0
+    from_ram: int = 0
+    from_disk: int = 0
+    moved_bytes: int = 0  # into the pool
+    stalled_seconds: float = 0.0  # that steps spent waiting for their misses
+
+    def __sub__(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(*(a - b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(earlier), strict=True)))
+
+    def __str__(self) -> str:
+        total = max(1, self.from_pool + self.from_ram + self.from_disk)
+        return (
+            f"{self.from_pool / total:.1%} from the pool, {self.from_ram / total:.1%} from RAM, "
+            f"{self.from_disk / total:.1%} from disk; {self.moved_bytes / 2**30:.2f} GiB moved, "
+            f"{self.stalled_seconds:.2f} s stalled"
+        )
