@@ -23,9 +23,10 @@ def report(title: str, run: Callable[[], jax.Array], repeats: int) -> None:
         run().block_until_ready()
         walls.append(time.perf_counter() - start)
     start = time.perf_counter()
-    queued = [run() for _ in range(repeats)]
+    for _ in range(repeats):
+        last = run()
     host = (time.perf_counter() - start) / repeats
-    jax.block_until_ready(queued)
+    last.block_until_ready()
     each = (time.perf_counter() - start) / repeats
     found, groups = launches(run), collections.defaultdict(list)
     for launch in found:

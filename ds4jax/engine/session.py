@@ -71,6 +71,9 @@ class Session:
 
     def _decode(self, token: Int32[Array | np.ndarray, "1 1"]) -> Float32[Array, " vocab"]:
         """Unchecked, so that a token can come from the device without a wait."""
+        if self._tokens:
+            # Small arrays left on the device would shift the step's temporaries, which its command buffer records.
+            self._tokens[-1] = np.asarray(self._tokens[-1]).item()
         with self._appending([token]):
             return self._decode_step(token, length=1)
 
