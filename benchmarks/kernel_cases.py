@@ -60,22 +60,22 @@ def _matmul(name: str, tokens: int) -> Case:
     )
 
 
-def _experts(gate: str, down: str, tokens: int, experts: int, active: int) -> Case:
+def _experts(gate: str, down: str, tokens: int) -> Case:
     layout = ExpertLayout.of(FORMATS[gate], FORMATS[gate], FORMATS[down], embed=EMBED, hidden=HIDDEN)
     return Case(
-        f"{active} of {experts} experts {gate} {down}",
-        functools.partial(run_experts, layout=layout, limit=10.0, experts=experts),
-        lambda: (_normal(tokens, EMBED), _words(experts, layout.record_words), _choices(tokens, experts, active)),
-        min(experts, tokens * active) * layout.record_bytes,
-        6 * tokens * active * EMBED * HIDDEN,
+        f"{ACTIVE} of {EXPERTS} experts {gate} {down}",
+        functools.partial(run_experts, layout=layout, limit=10.0, experts=EXPERTS),
+        lambda: (_normal(tokens, EMBED), _words(EXPERTS, layout.record_words), _choices(tokens, EXPERTS, ACTIVE)),
+        min(EXPERTS, tokens * ACTIVE) * layout.record_bytes,
+        6 * tokens * ACTIVE * EMBED * HIDDEN,
     )
 
 
 def cases(tokens: int) -> Iterator[Case]:
     """Attention and the indexer are at a context of 32,768."""
     yield from (_matmul(name, tokens) for name in MATRICES)
-    yield _experts("IQ2_XXS", "Q2_K", tokens, EXPERTS, ACTIVE)
-    yield _experts("Q4_K", "Q4_K", tokens, EXPERTS, ACTIVE)
+    yield _experts("IQ2_XXS", "Q2_K", tokens)
+    yield _experts("Q4_K", "Q4_K", tokens)
 
     def counts(count: int) -> Array:
         return jnp.full((1, tokens), count)

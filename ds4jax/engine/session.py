@@ -79,8 +79,6 @@ class Session:
 
     def _decode_step(self, token: Int32[Array | np.ndarray, "1 1"], length: int) -> Float32[Array, " vocab"]:
         assert self._state
-        if isinstance(token, np.ndarray):  # or `jit` would compile the step again for a token from the device
-            token = jax.device_put(token, self._state.positions.sharding)
         logits, self._state = self._runner.decode(self._state, token, np.array([length], np.int32))
         return _only(logits)
 

@@ -125,6 +125,7 @@ class Runner:
         self.pools, self._device, self._lock = list(pools), device, threading.Lock()
         self.streaming = any(pool.pager for pool in pools)
         self._model, self._embed, self._head, *self._blocks = _flatten([model, model.embed, model.head, *model.blocks])
+        # A function of its own, so that its programs, and the pagers they hold, go when this runner does.
         self._run_block = _program(
             functools.partial(_run_block), donate_argnums=(1, 2, 3) if self.streaming else (2, 3)
         )

@@ -12,10 +12,6 @@ from pallas_kernels.hyper.reference import HyperConfig
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 
-def _sigmoid(x: Registers) -> Registers:
-    return simt.reciprocal(1.0 + simt.apply(jnp.exp, x * -1.0))
-
-
 def _sinkhorn(logits: Registers, config: HyperConfig) -> Registers:
     def balance(mix: Registers, axis: int, epsilon: float = config.epsilon) -> Registers:
         factor = simt.reciprocal(mix.sum(axis) + epsilon)
@@ -59,13 +55,13 @@ def read_streams(
         def _() -> None:
             gain = simt.load(norm_gmem, 0, me.id * width, offsets, width=width)
             values, logits = start(np.arange(n))
-            x = ((_sigmoid(logits) + config.epsilon)[:, None, None] * values).sum(0)
+            x = ((simt.sigmoid(logits) + config.epsilon)[:, None, None] * values).sum(0)
             simt.store(x_gmem, token, me.id * width, x * gain * inverse_rms(x, embed), offsets)
 
         @pl.when(lax.rem(block, 2) == 1)
         def _() -> None:
             _, logits = start(np.arange(n, 2 * n + n * n))
-            post, mix = 2.0 * _sigmoid(logits[:n]), _sinkhorn(logits[n:].reshape(n, n), config)
+            post, mix = 2.0 * simt.sigmoid(logits[:n]), _sinkhorn(logits[n:].reshape(n, n), config)
             simt.store(weights_gmem, token, 0, post[:, None], np.arange(n), mask=me.id.equals(0))
             simt.store(weights_gmem, token, n, mix.reshape(-1, 1), np.arange(n * n), mask=me.id.equals(0))
 

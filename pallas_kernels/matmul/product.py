@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -75,5 +74,5 @@ class Product:
         if self.up:
             gate = simt.minimum(total[:, 0], self.limit)
             up = simt.maximum(simt.minimum(total[:, 1], self.limit), -self.limit)
-            total = gate * simt.reciprocal(1.0 + simt.apply(jnp.exp, gate * -1.0)) * up
+            total = gate * simt.sigmoid(gate) * up
         return total.reshape(-1, *total.shape[-2:]).transpose(1, 2, 0)

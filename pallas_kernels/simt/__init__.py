@@ -13,6 +13,7 @@ from pallas_kernels.simt.arithmetic import (
     permute_bytes,
     popcount,
     reciprocal,
+    sigmoid,
 )
 from pallas_kernels.simt.collective import block_scan, block_sum, mma, transpose_tiles, warp_reduce
 from pallas_kernels.simt.launch import interpret, kernel, shared
@@ -36,5 +37,5 @@ __all__ = [
     "THREADS", "WARPS", "Operand", "Registers", "Thread", "apply", "await_copies", "barrier", "block_scan",
     "block_sum", "copy_async", "fma_pairs", "full", "half_to_float", "increment", "interpret", "kernel", "load",
     "masked_xor", "maximum", "minimum", "mma", "pack_pair", "permute_bytes", "popcount", "reciprocal", "shared",
-    "stack", "store", "thread", "transpose_tiles", "warp_reduce", "where",
+    "sigmoid", "stack", "store", "thread", "transpose_tiles", "warp_reduce", "where",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.simt import lowering
 from pallas_kernels.simt.launch import interpreting
-from pallas_kernels.simt.registers import Operand, Registers, broadcast
+from pallas_kernels.simt.registers import Operand, Registers, apply, broadcast
 
 Twin = Callable[..., Array]
 
@@ -80,3 +80,7 @@ def popcount(word: Array) -> Array:
 @instruction("rcp.approx.ftz.f32 $0, $1;", jnp.float32)
 def reciprocal(x: Array) -> Array:
     return 1 / x
+
+
+def sigmoid(x: Registers) -> Registers:
+    return reciprocal(1.0 + apply(jnp.exp, x * -1.0))
