@@ -100,6 +100,9 @@ def lowered(function: Callable[..., Any], shapes: list[jax.ShapeDtypeStruct], na
     with contextlib.suppress(OSError, ValueError):
         return _read(path, shapes)
     result = _export(function, shapes)
+    # Each lowering has bytes of its own. Programs are found in the next start only if they hold the file's.
+    with contextlib.suppress(OSError, ValueError):
+        return _read(path, shapes)
     with contextlib.suppress(OSError):
         _write(path, *result)
     return result
