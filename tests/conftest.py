@@ -23,11 +23,23 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", default="0/1", metavar="I/N", help="run only every Nth test, from the Ith")
+    parser.addoption("--programs", metavar="FOLDER", help="keep compiled programs here, for other runs")
+
+
+@pytest.hookimpl(trylast=True)  # after -k
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("share").split("/"))
+    items[:] = items[index::count]
+
+
 @pytest.fixture(scope="session", autouse=True)
-def program_cache(tmp_path_factory):
+def program_cache(tmp_path_factory, pytestconfig):
     """Keeps compiled programs out of the user's home, in child processes too."""
+    # Workers share it.
     base = tmp_path_factory.getbasetemp()
-    folder = str((base.parent if worker else base) / "programs")  # workers share it
+    folder = pytestconfig.getoption("programs") or str((base.parent if worker else base) / "programs")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -18,6 +18,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -58,7 +59,9 @@ def sanitize(sanitizer: str, tool: str, pytest: list[str]) -> str | None:
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer=".strip(),
     }
     with tempfile.NamedTemporaryFile(suffix=".log") as file:
-        options = "--tool", tool, *TOOLS[tool], "--error-exitcode", str(REPORTED), "--log-file", file.name
+        # Toolkit 13.0's sanitizer crashes if it follows XLA into the assembler's processes.
+        options = "--tool", tool, *TOOLS[tool], "--target-processes", "application-only"
+        options += "--error-exitcode", str(REPORTED), "--log-file", file.name
         status = subprocess.run([sanitizer, *options, *pytest], cwd=ROOT, env=environment).returncode
         log = Path(file.name).read_text(errors="replace")
     print(log, end="", flush=True)
@@ -73,23 +76,31 @@ def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("paths", nargs="*", help="tests to run at every stage, from the repository's root")
     parser.add_argument("-k", default="", help="pytest's filter on the tests' names")
-    parser.add_argument("-n", type=int, default=0, help="pytest's workers, which share the card")
+    parser.add_argument("-n", type=int, default=1, help="processes, which share the tests and the card")
     parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
     parser.add_argument("--sanitizer", help="the path of compute-sanitizer")
     args = parser.parse_args(words)
+    if args.n < 1:
+        parser.error("-n must be at least 1")
     if not has_gpu():
         sys.exit("error: JAX finds no NVIDIA GPU; check the driver, and install the `cuda` extra")
     sanitizer = find_sanitizer(args.sanitizer) if TOOLS.keys() & set(args.stages) else ""
 
-    pytest, faults = [sys.executable, "-m", "pytest", "-q", f"-n{args.n}", "-k", args.k], []
-    for stage in args.stages:
-        start = time.monotonic()
+    def run(stage: str, share: int) -> str | None:
+        pytest = [sys.executable, "-m", "pytest", "-q", "-n0", f"--share={share}/{args.n}", f"--programs={programs}"]
+        pytest += ["-k", args.k, *(args.paths or KERNEL_TESTS + MODEL_TESTS * (stage not in TOOLS))]
         if stage in TOOLS:
-            fault = sanitize(sanitizer, stage, pytest + (args.paths or KERNEL_TESTS))
-        else:
-            fault = _fault(subprocess.run(pytest + (args.paths or KERNEL_TESTS + MODEL_TESTS), cwd=ROOT).returncode)
-        print(f"{stage}: {f'FAILED: {fault}' if fault else 'passed'} ({time.monotonic() - start:.0f} s)", flush=True)
-        faults += [stage] if fault else []
+            return sanitize(sanitizer, stage, pytest)
+        return _fault(subprocess.run(pytest, cwd=ROOT).returncode)
+
+    faults = []
+    with tempfile.TemporaryDirectory() as programs, ThreadPoolExecutor(args.n) as runners:
+        for stage in args.stages:
+            start = time.monotonic()
+            fault = "; ".join(filter(None, runners.map(run, [stage] * args.n, range(args.n))))
+            verdict = f"FAILED: {fault}" if fault else "passed"
+            print(f"{stage}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
+            faults += [stage] if fault else []
     print(f"failed: {', '.join(faults)}" if faults else "every stage passed")
     return int(bool(faults))
 

@@ -49,6 +49,12 @@ def test_stages_and_tests_can_be_chosen(run):
     assert status == 0 and "--tool racecheck" in call and call.endswith("-k batch one.py")
 
 
+def test_processes_share_the_tests_and_each_is_watched(run):
+    status, calls = run("--stages", "memcheck", "-n", "2")
+    assert status == 0 and sorted(call.split("--share=")[1][:3] for call in calls) == ["0/2", "1/2"]
+    assert all(" -n0 " in call for call in calls)  # the sanitizer would not see pytest's own workers
+
+
 @pytest.mark.parametrize(
     ("stage", "log", "status", "cause"),
     [
