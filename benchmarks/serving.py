@@ -23,7 +23,7 @@ from ds4jax.engine.batching.scheduler import Scheduler
 from ds4jax.engine.sampling import Filters
 
 CACHE_BYTES = 8 << 30
-NEW_TOKENS = 256
+NEW_TOKENS, WARM_STEPS = 256, 32
 
 Log = list[tuple[float, Any]]  # a job's reports, each with its time
 
@@ -105,13 +105,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=512, help="each client's answer")
     parser.add_argument("--conversation", type=int, default=25_000, help="0 leaves the turns out")
     args = parser.parse_args()
-    context = max(args.context + args.steps, args.conversation + 4 * NEW_TOKENS)
+    context = max(args.context + max(args.steps, WARM_STEPS), args.conversation + 4 * NEW_TOKENS)
     engine = ds4jax.load(args.model, context=context, parallel=args.clients)
     print(engine)
     if args.clients > 1:
         with _scheduler(engine) as scheduler:
-            for _ in range(2):  # the first round compiles, and leaves the prompts in the cache
-                one, many = (decode_rate(engine, scheduler, n, args.context, args.steps) for n in (1, args.clients))
+            # With their prompts in the cache, the answers start together.
+            _run(scheduler, [Job(_text(engine, i, args.context), WARM_STEPS, seed=i) for i in range(args.clients)])
+            one, many = (decode_rate(engine, scheduler, n, args.context, args.steps) for n in (1, args.clients))
         print(f"decode: one client {one:.1f} tokens/s; {args.clients} clients {many:.1f}, which is {many / one:.2f}×")
     if args.conversation:
         turns(engine, args.conversation)
