@@ -1,6 +1,6 @@
 """Choosing a kernel for a product, and cutting a dense one into tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,12 +9,19 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.matmul import reference
+from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
 from pallas_kernels.matmul.decoders import DECODERS
+from pallas_kernels.matmul.in_bytes import in_bytes
 from pallas_kernels.matmul.matvec import MAX_TOKENS, matvec
 from pallas_kernels.matmul.partial import Partial
 from pallas_kernels.matmul.product import Product, Projection, Tile, Tiling
 from pallas_kernels.matmul.tiled import tile_tokens, tiled
 from pallas_kernels.quant import Part, QuantMatrix
+
+
+def _kernel(product: Product, tiling: Tiling) -> Callable[..., simt.Job]:
+    """`in_bytes` does not split the columns, so it needs the many rows of several experts."""
+    return in_bytes if tiling.size == 1 and tiling.tables and product.matrix.format.name in BYTE_DECODERS else matvec
 
 
 def _multiply_all(x: Array, tiling: Tiling, tasks: Sequence[tuple[Array, Product, DTypeLike]]) -> list[Partial]:
@@ -23,7 +30,7 @@ def _multiply_all(x: Array, tiling: Tiling, tasks: Sequence[tuple[Array, Product
     x = x.astype(jnp.bfloat16)
     if tiling.size > MAX_TOKENS:
         return [Partial.of(tiled(x, store, product, tiling, dtype)) for store, product, dtype in tasks]
-    outputs = simt.run(*(matvec(x, store, product, tiling, dtype) for store, product, dtype in tasks))
+    outputs = simt.run(*(_kernel(product, tiling)(x, store, product, tiling, dtype) for store, product, dtype in tasks))
     return [Partial(out, (tiling.outputs, task[1].matrix.rows)) for (out,), task in zip(outputs, tasks, strict=True)]
 
 

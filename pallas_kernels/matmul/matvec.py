@@ -1,8 +1,10 @@
 """Decode: tiles of up to eight tokens, bound by the rate at which weights arrive.
 
-A block takes 16 rows of weights, and its warps take turns along them. Each thread has several steps in flight
-before it decodes the first. Where rows are too few to fill the card, blocks split the columns too.
+A warp walks along 16 rows of weights, and fetches a few steps ahead of those that it decodes. Where rows are too few to
+fill the card, a block's warps share theirs and take a stretch of the columns each; and then blocks do so too.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,81 +14,122 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import simt
-from pallas_kernels.matmul.decoder import PIECE
-from pallas_kernels.matmul.product import Product, Tiling
-from pallas_kernels.simt import WARPS, Registers
+from pallas_kernels.matmul.decoder import PIECE, Raw
+from pallas_kernels.matmul.product import Product, Tiling, swizzle
+from pallas_kernels.simt import THREADS, WARPS, Registers
 
 MAX_TOKENS = 8
-PIECES_IN_FLIGHT = 16  # more would cost registers, and so blocks
-MAX_STEPS_IN_FLIGHT = 4
-ENOUGH_BLOCKS = 512
+ROUND_PIECES = 4  # that a thread fetches at once, from each of its two rows
+ENOUGH_WARPS = 1500  # all of them are then on an H200 at once, and none waits for another's place
 MAX_SPLITS = 16
+MAX_STAGED = 8192  # inputs that a block keeps in shared memory; more come through the L1 cache
+
+
+class Cut(NamedTuple):
+    team: int  # warps that share rows
+    splits: int  # blocks that do
+    rounds: int
+    round_steps: int
+
+
+def cut(product: Product, tiles: int) -> Cut:
+    decoder = product.decoder
+    steps, least = product.matrix.columns // decoder.step_columns, max(1, 2 * ROUND_PIECES // decoder.pieces)
+    warps = tiles * pl.cdiv(product.matrix.rows, 8 * product.rows_per_thread(1))
+    team = next(n for n in (1, 2, WARPS) if n * warps >= ENOUGH_WARPS or n * least >= steps or n == WARPS)
+    turns = pl.cdiv(steps, team)
+    options = [n for n in range(1, MAX_SPLITS + 1) if n == 1 or (turns % n == 0 and turns >= n * least)]
+    splits = 1 if product.up else next((n for n in options if n * team * warps >= ENOUGH_WARPS), options[-1])
+    round_steps = max(n for n in range(1, max(1, least // 2) + 1) if turns // splits % n == 0)
+    return Cut(team, splits, turns // splits // round_steps, round_steps)
 
 
 def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTypeLike) -> simt.Job:
     """The output has `tiling.outputs` rows for each split, and is float32 if there are several."""
-    decoder, rows_per_thread = product.decoder, product.rows_per_thread(1)
-    row_tiles = pl.cdiv(product.matrix.rows, 8 * rows_per_thread)
-    steps = product.matrix.columns // decoder.step_columns
-    turns = pl.cdiv(steps, WARPS)
-    most = min(MAX_STEPS_IN_FLIGHT, PIECES_IN_FLIGHT // decoder.pieces)
-    in_flight = max(n for n in range(1, most + 1) if turns % n == 0)
-    rounds, splits = turns // in_flight, 1
-    while (
-        not product.up and rounds % 2 == 0 and splits < MAX_SPLITS and tiling.tiles * row_tiles * splits < ENOUGH_BLOCKS
-    ):
-        rounds, splits = rounds // 2, splits * 2
-    blocks = tiling.tiles * row_tiles * splits
-    if blocks < ENOUGH_BLOCKS and rounds % 2 == 0 and 2 * in_flight * decoder.pieces <= PIECES_IN_FLIGHT:
-        rounds, in_flight = rounds // 2, in_flight * 2  # few blocks leave registers to spare
-    out_shape = (splits * tiling.outputs, row_tiles * 8 * rows_per_thread)
+    team, splits, rounds, round_steps = cut(product, tiling.tiles)
+    decoder, rows_per_thread, columns = product.decoder, product.rows_per_thread(1), product.matrix.columns
+    block_rows, steps = WARPS // team * 8 * rows_per_thread, columns // decoder.step_columns
+    row_tiles, block_steps = pl.cdiv(product.matrix.rows, block_rows), team * rounds * round_steps
+    ragged = splits * block_steps > steps
+    passes = np.arange(0, block_steps * decoder.step_columns, THREADS * PIECE)
+    staged = (tiling.size, passes.size * THREADS * PIECE)
+    stages = staged[0] * staged[1] <= MAX_STAGED
 
     def kernel(block: Array, x_gmem: jax.Ref, store_gmem: jax.Ref, table_gmem: jax.Ref, *refs: jax.Ref) -> None:
-        *tables, out_gmem, table_smem, sums_smem = refs
-        split, block = lax.rem(block, splits), lax.div(block, splits)
+        *tables, out_gmem, table_smem, x_smem, sums_smem = refs
+        first_step, block = lax.rem(block, splits) * block_steps, lax.div(block, splits)
         tile = tiling.locate(lax.div(block, row_tiles), *tables)
 
         @pl.when(tile.size > 0)
         def _() -> None:
             me = simt.thread()
-            product.stage_table(table_gmem, table_smem, me)
-            first_row = (me.quad + lax.rem(block, row_tiles) * 8) * rows_per_thread
-            starts = product.row_starts(first_row, 1)
-            source, _ = tile.rows(simt.minimum(me.quad, tile.size - 1))
+            turn, group = me.warp & (team - 1), me.warp >> (team.bit_length() - 1)
+            first_row = (me.quad + 8 * group) * rows_per_thread + lax.rem(block, row_tiles) * block_rows
+            starts, token = product.row_starts(first_row, 1), simt.minimum(me.quad, tile.size - 1)
 
-            def run_round(index: Array, total: Registers) -> Registers:
-                first = me.warp + (split * rounds + index) * (in_flight * WARPS)
-                wanted = [first + turn * WARPS for turn in range(in_flight)]
-                taken = [simt.minimum(step, steps - 1) for step in wanted] if steps % WARPS else wanted
-                fetched = [product.fetch(store_gmem, tile.slot, starts, step, me.member) for step in taken]
-                if decoder.table:
-                    simt.await_copies()
-                for step, wanted_step, raw in zip(taken, wanted, fetched, strict=True):
-                    # Quads with no token all read one place: each line touched costs the L1 cache a cycle.
-                    column = step * decoder.step_columns + decoder.column(me.member, 0)
-                    column = simt.where(me.quad < tile.size, column, 0)
+            def steps_of(index: Array | int) -> list[Registers]:
+                """Counted from the block's first."""
+                return [(turn * rounds + index) * round_steps + i for i in range(round_steps)]
+
+            def in_row(step: Registers) -> Registers:
+                return simt.minimum(step + first_step, steps - 1) if ragged else step + first_step
+
+            def fetch(index: Array | int) -> list[Raw]:
+                return [product.fetch(store_gmem, tile.slot, starts, in_row(s), me.member) for s in steps_of(index)]
+
+            def inputs(step: Registers, piece: int) -> Registers:
+                if stages:
+                    place = swizzle(decoder.column(me.member, piece), token) + step * decoder.step_columns
+                    return simt.load(x_smem, token, place, width=PIECE)
+                column = in_row(step) * decoder.step_columns + decoder.column(me.member, 0)
+                return simt.load(x_gmem, tile.rows(token)[0], column, decoder.column(0, piece), width=PIECE)
+
+            def multiply(index: Array | int, total: Registers, fetched: list[Raw]) -> Registers:
+                for step, raw in zip(steps_of(index), fetched, strict=True):
                     for piece, weights in enumerate(decoder.decode(*raw, me.member, table_smem)):
-                        inputs = simt.load(x_gmem, source, column, decoder.column(0, piece), width=PIECE)
-                        if steps % WARPS:
-                            inputs = simt.where(wanted_step < steps, inputs, 0)
-                        total = simt.mma(total, weights, inputs[None])
+                        pairs = inputs(step, piece)
+                        pairs = simt.where(step + first_step < steps, pairs, 0) if ragged else pairs
+                        total = simt.mma(total, weights, pairs[None])
                 return total
 
-            total = lax.fori_loop(0, rounds, run_round, simt.full((1, 2, 1, 2), 0.0))
-            lane = 4 * (me.id & 31)
-            simt.store(sums_smem, me.warp, lane, total.reshape(4))
-            simt.barrier()
-            total = simt.load(sums_smem, np.arange(WARPS), lane, width=4).sum(0).reshape(1, 2, 1, 2)
+            def run_round(index: Array, carry: tuple[Registers, list[Raw]]) -> tuple[Registers, list[Raw]]:
+                ahead = fetch(index + 1)
+                return multiply(index, *carry), ahead
+
+            product.stage_table(table_gmem, table_smem, me)
+            if stages:
+                tokens, column = simt.full((tiling.size, 1), np.arange(tiling.size)[:, None]), PIECE * me.id
+                sources, _ = tile.rows(simt.minimum(tokens, tile.size - 1))
+                wanted = simt.minimum(column + passes + first_step * decoder.step_columns, columns - PIECE)
+                within = column & (decoder.step_columns - 1)
+                place = column - within + swizzle(within, tokens)
+                simt.copy_async(x_gmem, (sources, wanted, 0), x_smem, (tokens, place, passes))
+            carry = simt.full((1, 2, 1, 2), 0.0), fetch(0)
+            if stages or decoder.table:
+                simt.await_copies()
+            if rounds > 1:  # short rounds are unrolled, so that the assembler can fetch further ahead
+                carry = lax.fori_loop(0, rounds - 1, run_round, carry, unroll=decoder.pieces <= ROUND_PIECES)
+            total = multiply(rounds - 1, *carry)
+            if team > 1:
+                lane = 4 * (me.id & 31)
+                simt.store(sums_smem, me.warp, lane, total.reshape(4))
+                simt.barrier()
+                total = simt.load(sums_smem, group * team + np.arange(team), lane, width=4).sum(0).reshape(1, 2, 1, 2)
             places = 2 * me.member + np.arange(2)
             _, target = tile.rows(simt.minimum(places, tile.size - 1))
-            mask = (places < tile.size) & me.warp.equals(0)
-            simt.store(out_gmem, target + split * tiling.outputs, first_row, product.finish(total), mask=mask)
+            target += lax.div(first_step, block_steps) * tiling.outputs
+            simt.store(out_gmem, target, first_row, product.finish(total), mask=(places < tile.size) & turn.equals(0))
 
+    out_shape = splits * tiling.outputs, row_tiles * block_rows
     return simt.Job(
-        f"matvec_{product.matrix.format.name}_{product.matrix.rows}x{product.matrix.columns}",
-        blocks,
+        f"matvec_{product.matrix.format.name}_{product.matrix.rows}x{columns}",
+        tiling.tiles * row_tiles * splits,
         kernel,
         (x, store, product.table, *tiling.tables),
         out=(jax.ShapeDtypeStruct(out_shape, dtype if splits == 1 else jnp.float32),),
-        scratch=(simt.shared(1, product.table.size, jnp.int32), simt.shared(WARPS, 32 * 4, jnp.float32)),
+        scratch=(
+            simt.shared(1, product.table.size, jnp.int32),
+            simt.shared(*(staged if stages else (1, PIECE)), jnp.bfloat16),
+            simt.shared(WARPS, 32 * 4, jnp.float32),
+        ),
     )

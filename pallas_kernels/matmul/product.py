@@ -1,4 +1,4 @@
-"""What the two matmul kernels share: the description of a product, and of the tiles it is cut into."""
+"""What the matmul kernels share: the description of a product, and of the tiles it is cut into."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -42,6 +42,13 @@ class Tiling(NamedTuple):
     locate: Callable[..., Tile]  # (index, *refs of `tables`)
     tables: Sequence[Array] = ()
     ragged: bool = False  # many tiles are mostly empty
+
+
+def swizzle(column: Registers, token: Registers) -> Registers:
+    """Where a piece lies in a token's shared memory. In every format, two neighbouring quads then read eight different
+    banks. Pieces move only within 128 bytes, and neighbouring threads fetch neighbours: anything else halves the speed.
+    """
+    return column ^ ((column >> 4) & 8) ^ ((column >> 2) & 16) ^ ((token & 1) * 40)
 
 
 @dataclasses.dataclass(frozen=True)

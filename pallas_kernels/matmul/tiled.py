@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.matmul.decoder import PIECE, Raw
-from pallas_kernels.matmul.product import Product, Tiling
+from pallas_kernels.matmul.product import Product, Tiling, swizzle
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 TILE_TOKENS = (16, 32, 64)
@@ -26,13 +26,6 @@ FRAGMENTS = 2  # of 16 weight rows, in each warp
 def tile_tokens(tokens: float) -> int:
     """The smallest tile that holds this many tokens, or else the largest."""
     return next((size for size in TILE_TOKENS if size >= tokens), TILE_TOKENS[-1])
-
-
-def _swizzle(column: Registers, token: Registers) -> Registers:
-    """Where a piece lies in a token's shared memory. In every format, two neighbouring quads then read eight different
-    banks. Pieces move only within 128 bytes, and neighbouring threads fetch neighbours: anything else halves the speed.
-    """
-    return column ^ ((column >> 4) & 8) ^ ((column >> 2) & 16) ^ ((token & 1) * 40)
 
 
 def tiled(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTypeLike) -> Array:
@@ -67,7 +60,7 @@ def tiled(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DType
             sources, _ = tile.rows(simt.minimum(token + passes, tile.size - 1))
 
             def stage(chunk: Array | int) -> None:
-                target = (chunk & 1, token * chunk_columns + _swizzle(column, token), passes * chunk_columns)
+                target = (chunk & 1, token * chunk_columns + swizzle(column, token), passes * chunk_columns)
                 simt.copy_async(x_gmem, (sources, column + chunk * chunk_columns, 0), x_smem, target)
 
             def fetch(chunk: Array | int) -> list[Raw]:
@@ -82,7 +75,7 @@ def tiled(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DType
                 pl.when(chunk + 1 < chunks)(lambda: stage(chunk + 1))
                 for step, raw in enumerate(fetched):
                     for piece, weights in enumerate(decoder.decode(*raw, me.member, table_smem)):
-                        place = _swizzle(decoder.column(me.member, piece) + step * decoder.step_columns, me.quad)
+                        place = swizzle(decoder.column(me.member, piece) + step * decoder.step_columns, me.quad)
                         place += me.quad * chunk_columns
                         inputs = simt.load(x_smem, chunk & 1, place, groups * chunk_columns, width=PIECE)
                         total = simt.mma(total, weights, inputs)

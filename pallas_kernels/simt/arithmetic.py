@@ -73,6 +73,12 @@ def masked_xor(a: np.ndarray, mask: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a & mask) ^ b
 
 
+@instruction("dp4a.u32.u32 $0, $1, $2, $3;")
+def dot_bytes(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """`c` plus the products of four unsigned bytes."""
+    return sum((((a >> i) & 255) * ((b >> i) & 255) for i in range(0, 32, 8)), c)
+
+
 @instruction("popc.b32 $0, $1;")
 def popcount(word: np.ndarray) -> np.ndarray:
     return np.bitwise_count(word.view(np.uint32)).astype(np.int32)

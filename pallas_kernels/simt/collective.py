@@ -41,27 +41,34 @@ def mma(total: Registers, a: Registers, b: Registers) -> Registers:
     `a[m, half, k]` are pairs of row `(m, half, quad)`, and `b[n, k]` pairs of column `(n, quad)`. The sum runs over
     `k` and over a quad's members, so a member may hold any features as long as it holds the same in `a` and `b`.
     `total[m, half, n, i]` belongs to row `(m, half, quad)` and column `(n, 2 · member + i)`.
+
+    With an int32 `total`, each word holds four signed bytes in place of a pair.
     """
-    (m, _, k), n = a.shape, b.shape[0]
+    (m, _, k), n, dtype = a.shape, b.shape[0], total.dtype
+    exact = dtype == jnp.int32
+    kind = "k32.row.col.s32.s8.s8.s32" if exact else "k16.row.col.f32.bf16.bf16.f32"
+
+    def values(words: np.ndarray) -> np.ndarray:
+        """Floats hold these sums of bytes exactly."""
+        return words[..., None].copy().view(np.int8).astype(np.float32) if exact else split_pairs(words)
 
     def twin(total: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        left, right = split_pairs(a).reshape(2 * m, k, *_GRID, 2), split_pairs(b).reshape(n, k, *_GRID, 2)
-        left, right = (x.transpose(2, 0, 3, 1, 4, 5).reshape(WARPS, -1, 8 * k) for x in (left, right))
+        left, right = values(a).reshape(2 * m, k, *_GRID, -1), values(b).reshape(n, k, *_GRID, -1)
+        left, right = (x.transpose(2, 0, 3, 1, 4, 5).reshape(WARPS, 8 * len(x), -1) for x in (left, right))
         product = (left @ right.mT).reshape(WARPS, 2 * m, 8, n, 8).transpose(1, 3, 0, 2, 4).reshape(2 * m, n, -1, 2)
-        return total + product.swapaxes(2, 3).reshape(total.shape)
+        return total + product.swapaxes(2, 3).reshape(total.shape).astype(total.dtype)
 
     def build(total: list, a: list, b: list) -> list:
-        text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, "
-        text += lowering.operand_list(10, 4) + ";"
+        text = f"mma.sync.aligned.m16n8{kind} " + "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
         for step, column, row in itertools.product(range(0, k, 2), range(n), range(m)):
             cells = [((2 * row + half) * n + column) * 2 + i for half in (0, 1) for i in (0, 1)]
             inputs = [a[(2 * row + half) * k + step + i] for i in (0, 1) for half in (0, 1)]
             inputs += b[column * k + step :][:2] + [total[cell] for cell in cells]
-            for cell, value in zip(cells, lowering.ptx(text, inputs, [jnp.float32] * 4), strict=True):
+            for cell, value in zip(cells, lowering.ptx(text, inputs, [dtype] * 4), strict=True):
                 total[cell] = value
         return total
 
-    return Registers(primitive(twin, build, [total.value, a.value, b.value], 4 * m * n, jnp.float32), total.shape)
+    return Registers(primitive(twin, build, [total.value, a.value, b.value], 4 * m * n, dtype), total.shape)
 
 
 def warp_reduce(fn: Callable[..., Any], x: Registers, distances: Iterable[int]) -> Registers:

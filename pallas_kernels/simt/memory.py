@@ -107,6 +107,18 @@ def load(
     return Registers(value, (*access.shape, words))
 
 
+def word_at(table_smem: jax.Ref, place_bytes: Registers) -> Registers:
+    """`load` from the first row, less the multiplication that makes an index an address."""
+    if interpreting.value:
+        return load(table_smem, 0, place_bytes >> 2)[..., 0]
+
+    def build(memref: ir.Value, places: list) -> list:
+        base = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memref))
+        return [lowering.ptx("ld.shared.b32 $0, [$1];", [arith.addi(base, x)], [jnp.int32])[0] for x in places]
+
+    return Registers(lowering.emit(build, [table_smem, place_bytes.value], len(place_bytes.value)), place_bytes.shape)
+
+
 def _write(opcode: str, manner: Manner, access: _Access, values: Registers, mask: Operand) -> None:
     enabled = full(access.shape, mask).astype(jnp.int32).value
     values = values.broadcast_to((*access.shape, access.width))

@@ -25,7 +25,8 @@ EACH_KERNEL = [name for name in CASES if re.search(f"query|({IN_DECODE}).*, 1 to
 
 # Instructions that every card from sm_80 on has, without their types and the sizes of their vectors.
 FROM_AMPERE = {
-    "abs", "bar.sync", "cp.async.cg.shared.global", "cp.async.wait_all", "cvt", "cvt.rn", "div", "ex2.approx.ftz",
+    "abs", "bar.sync", "cp.async.cg.shared.global", "cp.async.wait_all", "cvt", "cvt.rn", "div", "dp4a",
+    "ex2.approx.ftz", "mma.sync.aligned.m16n8k32.row.col",
     "fma.rn", "ld.global.nc.L1::no_allocate.L2::128B", "ld.global.nc.L2::128B", "ld.shared", "lg2.approx.ftz", "lop3",
     "mad.wide", "max.NaN", "min.NaN", "mma.sync.aligned.m16n8k16.row.col", "mov", "movmatrix.sync.aligned.m8n8.trans",
     "popc", "prmt", "rcp.approx.ftz", "red.shared.add", "redux.sync.max", "rsqrt.approx", "setp.ne", "shfl.sync.bfly",
@@ -43,7 +44,7 @@ def instructions(module):
     operations = set(re.findall(r'^\s*(?:%[^=]*= )?"?([a-z_]+\.[\w.]+)', module, re.MULTILINE))
     assembly = ";".join(set(re.findall(r'llvm.inline_asm[^"]*"([^"]*)"', module)))
     opcodes = re.findall(r"(?:^|;|@p)[\s{}]*([a-z][\w.:]*)", assembly)
-    untyped = {re.sub(r"\.(v[24]|[bsuf](16|32|64)|bf16|bf16x2)\b", "", opcode) for opcode in opcodes}
+    untyped = {re.sub(r"\.(v[24]|[bsuf](8|16|32|64)|bf16|bf16x2)\b", "", opcode) for opcode in opcodes}
     return untyped | {name for name in operations if name.split(".")[0] not in PORTABLE_DIALECTS}
 
 

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.matmul import Projection, matmul, project, swiglu
+from pallas_kernels.matmul import Projection, matmul, matvec, project, swiglu
 from pallas_kernels.matmul.few_tokens import BAND_VALUES, PLANES
 from pallas_kernels.matmul.matvec import MAX_TOKENS
+from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.tiled import TILE_TOKENS
+from pallas_kernels.quant import FORMATS, Part
 from tests.kernel_cases import BATCHES, LARGE, WEIGHT_FORMATS, assert_near, normal, on_kernels, random_matrix
 
 # A weight is rounded to bfloat16 at most twice, by 0.17% RMS each time; the worst of 10⁵ outputs is 5 deviations off.
@@ -48,6 +50,20 @@ def test_padding_of_nan_changes_no_other_token(tokens):
 @pytest.mark.parametrize(("name", "columns"), [("Q8_0", 3072), ("F16", 4096), ("IQ2_XXS", 7168)])
 def test_long_rows_in_several_rounds_or_splits(name, columns):
     check(name, 2, rows=24, columns=columns)
+
+
+@pytest.mark.parametrize(("enough", "team"), [(3, 1), (6, 2)])
+def test_many_rows_leave_a_warp_more_of_the_columns(monkeypatch, enough, team):
+    monkeypatch.setattr(matvec, "ENOUGH_WARPS", enough)
+    columns = 1152 + 256 * team  # a shape for each, since programs are kept
+    assert matvec.cut(Product(Part(FORMATS["Q8_0"], 41, columns)), 1).team == team
+    check("Q8_0", 3, rows=41, columns=columns)
+
+
+def test_inputs_too_many_for_shared_memory():
+    columns = 4 * 17 * 64 - 128  # 17 turns cannot be split, and the last warp's are short
+    assert MAX_TOKENS * columns > matvec.MAX_STAGED
+    check("Q8_0", MAX_TOKENS, rows=17, columns=columns)
 
 
 def test_rows_that_no_kernel_reads_go_to_the_reference():

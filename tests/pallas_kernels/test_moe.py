@@ -53,6 +53,21 @@ def test_rows_of_640_in_an_odd_number_of_steps(names, tokens):
     check(names, np.full((tokens, 1), SLOTS - 1), hidden=640)
 
 
+@pytest.mark.parametrize("hidden", [768, 2560])
+def test_one_token_in_bytes_with_odd_steps_and_in_two_passes(hidden):
+    check(Q2, np.array([[2]]), hidden=hidden)
+
+
+def test_bytes_keep_small_large_and_zero_inputs_and_pass_on_what_is_not_finite():
+    sizes = np.float32([[2**-20], [LARGE], [0], [1], [1]])
+    (x, *rest), options, expected = case(Q2, np.full((5, 1), 2), sizes, limit=np.inf)
+    x[3, 77], x[4, 200] = np.nan, np.inf
+    out = np.asarray(on_kernels(run_experts, x, *rest, **options))
+    for row in (0, 1):
+        assert_near(out[row] / sizes[row] ** 2, expected[row] / sizes[row] ** 2, TOLERANCE)
+    assert (out[2] == 0).all() and not np.isfinite(out[3:]).any()
+
+
 def test_a_format_with_no_decoder_goes_to_the_reference(monkeypatch):
     monkeypatch.delitem(DECODERS, "Q4_0")
     check(("BF16", "BF16", "Q4_0"), np.array([[1]]), hidden=32)

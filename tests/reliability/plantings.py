@@ -79,8 +79,17 @@ _OFF_BY_ONE = {
         ("MXFP4: exponent", "matmul [1-MXFP4", "255) - 1, 0", "255) - 2, 0"),
     ],
     "matmul/gpu.py": [("one token too many", "matmul edges", "tokens - first, size", "tokens - first + 1, size")],
+    "matmul/byte_decoders.py": [
+        ("IQ2_XXS: a level in bytes", "moe [1-IQ2", "0xD5E7F8", "0xD5E6F8"),
+        ("Q2_K: a mask in bytes", "moe [1-IQ2", "0x003C003C", "0x003C0038"),
+    ],
+    "matmul/in_bytes.py": [
+        ("inputs staged past the row", "moe [1-IQ2", "passes, steps - 1)", "passes, steps)"),
+        ("the largest input overflows", "moe [1-IQ2", "127 * 256", "128 * 256"),
+    ],
     "matmul/matvec.py": [
-        ("one step too many", "matmul [1-Q2_K", "wanted_step < steps", "wanted_step <= steps"),
+        ("one step too many", "matmul [1-Q2_K", "step + first_step < steps", "step + first_step <= steps"),
+        ("inputs staged past the row", "matmul [1-Q8", "columns - PIECE)", "columns)"),
         ("one token too many", "matmul [1-", "(places < tile.size)", "(places <= tile.size)"),
     ],
     "matmul/partial.py": [("one split too few", "router", "np.arange(self.splits)", "np.arange(self.splits - 1)")],
@@ -119,6 +128,7 @@ _WAIT = re.compile(r"^ +(?:simt\.)?((?:barrier|await_copies)\(\))", re.MULTILINE
 _WAITING = {
     "attention/gpu.py": "attention prefill",
     "indexer/top_gpu.py": "indexer top_rows",
+    "matmul/in_bytes.py": "moe [1-IQ2",
     "matmul/matvec.py": "matmul [1-IQ2",
     "matmul/tiled.py": "matmul [9-Q8",
     "paging/place_gpu.py": "paging place",
