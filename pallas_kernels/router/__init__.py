@@ -1,4 +1,4 @@
-"""DeepSeek's router, from its logits on."""
+"""Routers, from their logits on."""
 
 from jaxtyping import Array, Float32, Int32
 
@@ -32,3 +32,9 @@ def route_by_token(
 ) -> Routes:
     """Returns the experts `table[tokens]`, which may repeat, and their weights as in `route_by_score`."""
     return (gpu if backend == "gpu" else reference).by_token(logits, table, tokens, scale)
+
+
+@operation("active")
+def route_by_softmax(logits: Partial, *, active: int, backend: Backend) -> Routes:
+    """Returns the experts with the best logits, in the order of `route_by_score`, and the softmax over those alone."""
+    return (gpu if backend == "gpu" else reference).by_softmax(logits, active)

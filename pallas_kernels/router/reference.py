@@ -21,3 +21,8 @@ def by_score(logits: Partial, bias: Array, active: int, scale: float) -> tuple[A
 
 def by_token(logits: Partial, table: Array, tokens: Array, scale: float) -> tuple[Array, Array]:
     return _weigh(_scores(logits), table[tokens], scale)
+
+
+def by_softmax(logits: Partial, active: int) -> tuple[Array, Array]:
+    best, chosen = lax.top_k(logits.total(), active)
+    return chosen, jax.nn.softmax(best)

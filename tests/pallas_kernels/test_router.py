@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.router import route_by_score, route_by_token
+from pallas_kernels.router import route_by_score, route_by_softmax, route_by_token
 from pallas_kernels.router.gpu import LANES
 from pallas_kernels.simt import WARPS
 from tests.kernel_cases import BATCHES, in_parts, normal, on_kernels
@@ -37,3 +37,14 @@ def test_logits_that_are_not_numbers_still_name_experts():
     logits = np.array([[np.nan], [-np.nan], [-np.inf]], np.float32).repeat(7, axis=1)
     experts, _ = on_kernels(route_by_score, in_parts(logits), np.zeros(7, np.float32), active=ACTIVE, scale=SCALE)
     assert all(len(set(row) & set(range(7))) == ACTIVE for row in experts.tolist())
+
+
+@pytest.mark.parametrize("experts", [LANES + 1, 512])
+def test_softmax_with_ties_and_logits_of_any_size(experts):
+    logits = np.round(3 * normal(np.random.default_rng(0), TOKENS, experts)) / 2 + 0.25
+    logits = in_parts(logits + np.float32([[0], [-200], [200], [-3], [np.nan]]))
+    chosen, weights = map(np.asarray, on_kernels(route_by_softmax, logits, active=10))
+    expected = route_by_softmax(logits, active=10, backend="reference")
+    np.testing.assert_array_equal(chosen[:-1], expected[0][:-1])
+    np.testing.assert_allclose(weights[:-1], expected[1][:-1], rtol=2e-5, equal_nan=False)
+    assert len(set(chosen[-1]) & set(range(experts))) == 10

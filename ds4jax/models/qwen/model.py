@@ -62,7 +62,7 @@ class Block(nnx.Module):
             streams += added
         x, write = self.before_mixer(streams)
         y, (recent, log) = self.mixer(x, LayerState(recent, state.log), chunk)
-        x, write = self.before_moe(write(y))
+        x, write = self.before_moe(write.streams, write.of(y))
         return write(self.moe(x, experts)), LayerState((recent, history), log)
 
     def route(self, x: Hidden, tokens: Int32[Array, "batch tokens"]) -> Routes:

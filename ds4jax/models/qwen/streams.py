@@ -1,19 +1,21 @@
 """The residual streams, and the hyper-connections through which sublayers read and write them."""
 
 import dataclasses
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
 from ds4jax.models.base import Compute, Weights
-from ds4jax.models.layers import Linear, RMSNorm, together
-from pallas_kernels import WIDTH_MULTIPLE
+from ds4jax.models.layers import Linear, RMSNorm
+from pallas_kernels.matmul import Partial
+from pallas_kernels.mixer import Written, mix_streams, write
 from pallas_kernels.norm import inverse_rms
 
 Streams = Float32[Array, "batch tokens streams embed"]
-Hidden = Float32[Array, "batch tokens embed"]
+Hidden = Float[Array, "batch tokens embed"]
+Output = Float32[Array, "batch tokens embed"] | Partial
 
 
 class StreamNorm(RMSNorm):
@@ -23,18 +25,33 @@ class StreamNorm(RMSNorm):
         return self.weight[...].reshape(x.shape[2:]) * (x * inverse_rms(x, self.epsilon))
 
 
+class Write(NamedTuple):
+    """Takes a sublayer's output into the streams."""
+
+    streams: Streams
+    shares: Float32[Array, "batch_by_tokens streams"] | None
+
+    def of(self, y: Output) -> Written:
+        assert self.shares is not None
+        y = y if isinstance(y, Partial) else Partial.of(y)
+        return Written(dataclasses.replace(y, shape=(y.tokens, y.shape[-1])), self.shares)
+
+    def __call__(self, y: Output) -> Streams:
+        return write(self.streams.reshape(-1, *self.streams.shape[2:]), self.of(y)).reshape(self.streams.shape)
+
+
 class HyperConnection(nnx.Module):
     def __init__(self, weights: Weights, name: str, epsilon: float, compute: Compute, *, writes: bool = True) -> None:
-        self.norm = StreamNorm(weights, f"{name}_norm", epsilon)
+        self.norm, self.epsilon, self.compute = nnx.Param(weights.array(f"{name}_norm")), epsilon, compute
         self.down = Linear(weights, compute, f"{name}_down", *[f"{name}_inject"] * writes)
-        if self.down.sizes[0] % WIDTH_MULTIPLE:  # as the published rank, 320, is: the kernels cannot cut it into tiles
-            compute = dataclasses.replace(compute, backend="reference")
         self.up = Linear(weights, compute, f"{name}_up")
 
     @jax.named_scope("hyper_connection")
-    def __call__(self, streams: Streams) -> tuple[Hidden, Callable[[Hidden], Streams]]:
-        """Returns a sublayer's input, and the function that takes its output into the streams."""
-        normed, count = self.norm(streams), streams.shape[2]
-        low, *inject = (y.total() / count for y in together(normed.reshape(*streams.shape[:2], -1), self.down))
-        gates = jax.nn.sigmoid(self.up(jax.nn.silu(low))).reshape(streams.shape)
-        return (gates * normed).mean(2), lambda y: streams + 2 * jax.nn.sigmoid(inject[0])[..., None] * y[:, :, None]
+    def __call__(self, streams: Streams, written: Written | None = None) -> tuple[Hidden, Write]:
+        """Returns a sublayer's input, and its way back. `written` is added first, in the same pass."""
+        flat, compute = streams.reshape(-1, *streams.shape[2:]), self.compute
+        weights = self.norm[...], self.down.matrices.get_value(), self.up.matrices.get_value()[0]
+        flat, x, shares = mix_streams(
+            flat, written, *weights, epsilon=self.epsilon, dtype=compute.dtype, backend=compute.backend
+        )
+        return x.reshape(*streams.shape[:2], -1), Write(flat.reshape(streams.shape), shares)

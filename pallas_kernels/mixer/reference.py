@@ -1,0 +1,46 @@
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float32
+
+from pallas_kernels.matmul import Partial
+from pallas_kernels.matmul.reference import matmul
+from pallas_kernels.norm import inverse_rms
+from pallas_kernels.quant import QuantMatrix
+
+Mixed = tuple[Array, Array, Array | None]
+
+
+class Written(NamedTuple):
+    """What is yet to be added to the streams."""
+
+    output: Partial  # [tokens, embed], in float32
+    shares: Float32[Array, "tokens streams"]
+
+
+def write(streams: Array, written: Written) -> Array:
+    return streams + written.shares[..., None] * written.output.total()[:, None]
+
+
+def mix_streams(
+    streams: Array,
+    written: Written | None,
+    norm: Array,
+    down: Sequence[QuantMatrix],
+    up: QuantMatrix,
+    epsilon: float,
+    dtype: DTypeLike,
+) -> Mixed:
+    def product(x: Array, matrix: QuantMatrix) -> Array:
+        return matmul(x.astype(dtype).reshape(len(x), 1, -1), matrix, jnp.float32)[:, 0]
+
+    streams = write(streams, written) if written else streams
+    normed = norm.reshape(streams.shape[1:]) * (streams * inverse_rms(streams, epsilon))
+    low = jnp.concatenate([product(normed, matrix) for matrix in down], axis=1) / streams.shape[1]
+    low, inject = jnp.split(low, [up.columns], axis=1)
+    gates = jax.nn.sigmoid(product(jax.nn.silu(low), up)).reshape(streams.shape)
+    return streams, (gates * normed).mean(1).astype(dtype), 2 * jax.nn.sigmoid(inject) if inject.size else None
