@@ -47,8 +47,11 @@ class Partial:
         # Plain additions, unlike a reduction, fuse into whatever reads the result.
         return functools.reduce(jnp.add, parts).reshape(self.shape)
 
-    def load(self, token: Operand, column: Operand, offset: Any = 0, *, width: int = 1) -> Registers:
+    def load(
+        self, token: Operand, column: Operand, offset: Any = 0, *, width: int = 1, pinned: bool = False
+    ) -> Registers:
         """`simt.load` of the total, inside a kernel. The parts must be float32."""
         axes = len(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in (token, column, offset))))
         rows = simt.apply(jnp.add, token, np.arange(self.splits).reshape(-1, *[1] * axes) * self.tokens)
-        return simt.load(self.parts, rows, column, self.start + offset, width=width).sum(0)  # type: ignore[arg-type]
+        parts: Any = self.parts
+        return simt.load(parts, rows, column, self.start + offset, width=width, pinned=pinned).sum(0)

@@ -21,7 +21,7 @@ from pallas_kernels.simt.arithmetic import (
 from pallas_kernels.simt.collective import block_scan, block_sum, mma, transpose_tiles, warp_max, warp_reduce
 from pallas_kernels.simt.jobs import Job, run
 from pallas_kernels.simt.launch import interpret, kernel, shared
-from pallas_kernels.simt.memory import await_copies, barrier, copy_async, increment, load, store, word_at
+from pallas_kernels.simt.memory import await_copies, barrier, copy_async, increment, load, order_loads, store, word_at
 from pallas_kernels.simt.registers import (
     THREADS,
     WARPS,
@@ -40,7 +40,7 @@ from pallas_kernels.simt.registers import (
 __all__ = [
     "THREADS", "WARPS", "Job", "Operand", "Registers", "Thread", "apply", "await_copies", "barrier", "block_scan",
     "block_sum", "copy_async", "dot_bytes", "fma_pairs", "full", "half_to_float", "increment", "interpret", "kernel",
-    "load", "masked_xor", "maximum", "minimum", "mma", "pack_pair", "permute_bytes", "popcount", "reciprocal", "run",
-    "shared", "sigmoid", "square_root", "stack", "store", "thread", "transpose_tiles", "unpack_pairs", "warp_max",
-    "warp_reduce", "where", "word_at",
+    "load", "masked_xor", "maximum", "minimum", "mma", "order_loads", "pack_pair", "permute_bytes", "popcount",
+    "reciprocal", "run", "shared", "sigmoid", "square_root", "stack", "store", "thread", "transpose_tiles",
+    "unpack_pairs", "warp_max", "warp_reduce", "where", "word_at",
 ]  # fmt: skip

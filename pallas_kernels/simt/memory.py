@@ -86,18 +86,21 @@ def load(
     *,
     width: int = 1,
     used: Callable[[], Operand] | None = None,
+    pinned: bool = False,
 ) -> Registers:
     """Returns `[..., width]` values, or `[..., width / 2]` pairs from a bfloat16 ref.
 
     A load from global memory goes through the read-only cache, so the launch must not have written those values.
     A place where `used()` is false may race, because its value is thrown away. The interpreter holds the kernel to
     that, by making the value undefined. On a GPU `used` is not called, and every place is loaded.
+
+    The assembler moves global loads across barriers as it likes, often to just before their use. A `pinned` one stays.
     """
     access = _Access(ref, row, column, offset, width)
     words, dtype = access.words, jnp.int32 if ref.dtype == jnp.bfloat16 else ref.dtype
 
     def build(memref: ir.Value, *place: list) -> list:
-        opcode = "ld.shared" if mgpu.utils.is_smem_ref(memref) else "ld.global.nc.L2::128B"
+        opcode = "ld.shared" if mgpu.utils.is_smem_ref(memref) else f"ld.global{'' if pinned else '.nc'}.L2::128B"
         text = f"{opcode}{access.vector} {lowering.operand_list(0, words)}, [${words}"
         places = access.addresses(memref, *place)
         return [x for base, offset in places for x in lowering.ptx(f"{text}+{offset}];", [base], [dtype] * words)]
@@ -192,3 +195,9 @@ def barrier() -> None:
 def await_copies() -> None:
     """Waits for the whole block's `copy_async` calls."""
     _order("cp.async.wait_all; bar.sync 0;", copies_land=True)
+
+
+def order_loads() -> None:
+    """The `pinned` loads before this start before those after it. It waits for none, and is no barrier to rely on."""
+    if not interpreting.value:
+        barrier()

@@ -30,7 +30,7 @@ FROM_AMPERE = {
     "fma.rn", "ld.global.nc.L1::no_allocate.L2::128B", "ld.global.nc.L2::128B", "ld.shared", "lg2.approx.ftz", "lop3",
     "mad.wide", "max.NaN", "min.NaN", "mma.sync.aligned.m16n8k16.row.col", "mov", "movmatrix.sync.aligned.m8n8.trans",
     "popc", "prmt", "rcp.approx.ftz", "red.shared.add", "redux.sync.max", "rsqrt.approx", "setp.ne", "shfl.sync.bfly",
-    "sqrt.approx", "st.global", "st.shared",
+    "sqrt.approx", "st.global", "st.shared", "ld.global.L2::128B",
 }  # fmt: skip
 # What Mosaic adds to a kernel's start from sm_90 on. Blackwell has these too.
 FROM_HOPPER = {"fence.mbarrier_init.release.cluster", "nvvm.elect.sync", "nvvm.shfl.sync"}
