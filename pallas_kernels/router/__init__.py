@@ -1,11 +1,16 @@
 """Routers, from their logits on."""
 
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels import Backend
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
+from pallas_kernels.quant import QuantMatrix
 from pallas_kernels.router import gpu, reference
+from pallas_kernels.router.shared_gpu import fits_beside, shared_expert
+
+__all__ = ["fits_beside", "route_beside_shared", "route_by_score", "route_by_softmax", "route_by_token"]
 
 Routes = tuple[Int32[Array, "*tokens active"], Float32[Array, "*tokens active"]]
 
@@ -38,3 +43,14 @@ def route_by_token(
 def route_by_softmax(logits: Partial, *, active: int, backend: Backend) -> Routes:
     """Returns the experts with the best logits, in the order of `route_by_score`, and the softmax over those alone."""
     return (gpu if backend == "gpu" else reference).by_softmax(logits, active)
+
+
+@operation("active", "dtype")
+def route_beside_shared(
+    logits: Partial, gate: Partial, up: Partial, down: QuantMatrix, *, active: int, dtype: DTypeLike, backend: Backend
+) -> tuple[Int32[Array, "*tokens active"], Float32[Array, "*tokens active"], Float32[Array, "*tokens embed"]]:
+    """`route_by_softmax`, and then `down · (silu(gate) ⊙ up)`, in one launch. It needs `fits_beside`."""
+    if backend != "gpu":
+        return *reference.by_softmax(logits, active), reference.shared_expert(gate, up, down, dtype)
+    experts, weights, shared = gpu.by_softmax(logits, active, shared_expert(gate, up, down))
+    return experts, weights, shared[..., : down.rows]

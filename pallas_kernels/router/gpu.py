@@ -58,7 +58,7 @@ def _scored(choose: Callable[[Registers], Registers], experts: Registers, scale:
     return chooser
 
 
-def _route(logits: Partial, active: int, prepare: Callable[..., Chooser], *operands: Array) -> tuple[Array, Array]:
+def _job(logits: Partial, active: int, prepare: Callable[..., Chooser], *operands: Array) -> simt.Job:
     """`prepare(token, experts, *refs of operands)` starts its loads before the logits', so that they overlap."""
     tokens, count = logits.tokens, logits.shape[-1]
 
@@ -73,8 +73,11 @@ def _route(logits: Partial, active: int, prepare: Callable[..., Chooser], *opera
             simt.store(ref, token, 0, values[:, None], np.arange(active), mask=lane.equals(0) & (wanted < tokens))
 
     out = tuple(jax.ShapeDtypeStruct((tokens, active), dtype) for dtype in (jnp.int32, jnp.float32))
-    ((chosen, weights),) = simt.run(simt.Job("route", pl.cdiv(tokens, WARPS), body, (logits, *operands), out))
-    return chosen.reshape(*logits.shape[:-1], active), weights.reshape(*logits.shape[:-1], active)
+    return simt.Job("route", pl.cdiv(tokens, WARPS), body, (logits, *operands), out)
+
+
+def _run(logits: Partial, *jobs: simt.Job) -> Any:
+    return tuple(out.reshape(*logits.shape[:-1], -1) for outs in simt.run(*jobs) for out in outs)
 
 
 def by_score(logits: Partial, bias: Array, active: int, scale: float) -> tuple[Array, Array]:
@@ -82,7 +85,7 @@ def by_score(logits: Partial, bias: Array, active: int, scale: float) -> tuple[A
         offsets = simt.load(bias_gmem, 0, simt.minimum(experts, bias.size - 1))[:, 0]
         return _scored(lambda scores: _best(scores + offsets, experts, bias.size, active)[0], experts, scale)
 
-    return _route(logits, active, prepare, bias[None])
+    return _run(logits, _job(logits, active, prepare, bias[None]))
 
 
 def by_token(logits: Partial, table: Array, tokens: Array, scale: float) -> tuple[Array, Array]:
@@ -93,13 +96,15 @@ def by_token(logits: Partial, table: Array, tokens: Array, scale: float) -> tupl
         chosen = simt.load(table_gmem, row, 0, np.arange(active))[:, 0]
         return _scored(lambda _: chosen, experts, scale)
 
-    return _route(logits, active, prepare, table, tokens.reshape(1, -1))
+    return _run(logits, _job(logits, active, prepare, table, tokens.reshape(1, -1)))
 
 
-def by_softmax(logits: Partial, active: int) -> tuple[Array, Array]:
+def by_softmax(logits: Partial, active: int, *beside: simt.Job) -> Any:
+    """The outputs of the other jobs follow the routes."""
+
     def choose(experts: Registers, values: Registers) -> tuple[Registers, Registers]:
         chosen, best = _best(values, experts, logits.shape[-1], active)
         weights = simt.apply(jnp.exp, best - best[0])
         return chosen, weights * simt.reciprocal(weights.sum(0))
 
-    return _route(logits, active, lambda _, experts: functools.partial(choose, experts))
+    return _run(logits, _job(logits, active, lambda _, experts: functools.partial(choose, experts)), *beside)

@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from pallas_kernels.matmul import Partial
+from pallas_kernels.matmul import Partial, matmul
+from pallas_kernels.quant import QuantMatrix
 
 
 def _scores(logits: Partial) -> Array:
@@ -26,3 +28,7 @@ def by_token(logits: Partial, table: Array, tokens: Array, scale: float) -> tupl
 def by_softmax(logits: Partial, active: int) -> tuple[Array, Array]:
     best, chosen = lax.top_k(logits.total(), active)
     return chosen, jax.nn.softmax(best)
+
+
+def shared_expert(gate: Partial, up: Partial, down: QuantMatrix, dtype: DTypeLike) -> Array:
+    return matmul((jax.nn.silu(gate.total()) * up.total()).astype(dtype), down, backend="reference")

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels.matmul.matvec import MAX_TOKENS
+from pallas_kernels.matmul.small import TOKENS_AT_ONCE
 from pallas_kernels.mixer import Written, mix_streams
-from pallas_kernels.mixer.products_gpu import TOKENS_AT_ONCE
 from tests.kernel_cases import LARGE, assert_near, in_parts, normal, on_kernels, random_matrix
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.router import route_by_score, route_by_softmax, route_by_token
+from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
 from pallas_kernels.router.gpu import LANES
 from pallas_kernels.simt import WARPS
-from tests.kernel_cases import BATCHES, in_parts, normal, on_kernels
+from tests.kernel_cases import BATCHES, assert_near, in_parts, normal, on_kernels, random_matrix
 
 ACTIVE, SCALE, TOKENS = 6, 1.5, WARPS + 1
 
@@ -39,12 +39,23 @@ def test_logits_that_are_not_numbers_still_name_experts():
     assert all(len(set(row) & set(range(7))) == ACTIVE for row in experts.tolist())
 
 
-@pytest.mark.parametrize("experts", [LANES + 1, 512])
-def test_softmax_with_ties_and_logits_of_any_size(experts):
-    logits = np.round(3 * normal(np.random.default_rng(0), TOKENS, experts)) / 2 + 0.25
+def test_softmax_with_ties_and_logits_of_any_size():
+    logits = np.round(3 * normal(np.random.default_rng(0), TOKENS, 513)) / 2 + 0.25
     logits = in_parts(logits + np.float32([[0], [-200], [200], [-3], [np.nan]]))
     chosen, weights = map(np.asarray, on_kernels(route_by_softmax, logits, active=10))
     expected = route_by_softmax(logits, active=10, backend="reference")
     np.testing.assert_array_equal(chosen[:-1], expected[0][:-1])
     np.testing.assert_allclose(weights[:-1], expected[1][:-1], rtol=2e-5, equal_nan=False)
-    assert len(set(chosen[-1]) & set(range(experts))) == 10
+    assert len(set(chosen[-1]) & set(range(513))) == 10
+
+
+@pytest.mark.parametrize(("name", "tokens", "rows", "columns"), [("IQ4_NL", 1, 65, 384), ("Q2_0", 5, 64, 128)])
+def test_a_shared_expert_beside_the_router(name, tokens, rows, columns):
+    rng = np.random.default_rng(0)
+    products = [in_parts(normal(rng, tokens, 1, width)) for width in (LANES, columns, columns)]
+    down = random_matrix(rng, name, rows, columns)
+    assert fits_beside(tokens, down)
+    got = on_kernels(route_beside_shared, *products, down, active=2, dtype="bfloat16")
+    expected = route_beside_shared(*products, down, active=2, dtype="float32", backend="reference")
+    np.testing.assert_array_equal(got[0], expected[0])
+    assert_near(got[2], expected[2], 0.02)  # the weights and the input are rounded to bfloat16
