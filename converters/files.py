@@ -7,17 +7,20 @@ import math
 import os
 import secrets
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from jaxtyping import Int64, UInt8
 
 from converters.direct import DirectReader
 from converters.errors import Ds4jaxError
 from converters.limits import BYTES_PER_JSON_VALUE, MAX_JSON_DIGITS, TEXT_BYTES
+from converters.scatter import try_reads
 
 PARTIAL_SUFFIX = ".partial"
+FEW_READS = 64  # so many are as quick one by one
 
 
 class File:
@@ -58,11 +61,28 @@ class File:
             self.read_into(data, offset_bytes)
         return data
 
-    def foresee(self, offsets_bytes: Iterable[int], size_bytes: int) -> None:
-        """Lets the disk work on all these places at once. Read one after another, each would wait its full latency."""
-        with contextlib.suppress(OSError, AttributeError):  # it is only advice, and not every system takes it
-            for offset_bytes in offsets_bytes:
-                os.posix_fadvise(self._file.fileno(), offset_bytes, size_bytes, os.POSIX_FADV_WILLNEED)
+    def read_scattered(self, out: UInt8[np.ndarray, "rows bytes"], offsets_bytes: Int64[np.ndarray, " rows"]) -> None:
+        """Fills each row from its own place. The disk is told of all before any is awaited, so it works on many."""
+        rest: Any = slice(None)
+        if len(out) > FEW_READS:
+            rest = np.ones(len(out), bool)
+            for wait in (False, True):
+                with contextlib.suppress(OSError):
+                    try_reads(self._file.fileno(), out, offsets_bytes, rest, wait=wait)
+        places = zip(np.arange(len(out))[rest].tolist(), offsets_bytes[rest].tolist(), strict=True)
+        for row, offset_bytes in [
+            (row, offset) for row, offset in places if not self._read_or_foresee(out[row], offset)
+        ]:
+            self.read_into(out[row], offset_bytes)
+
+    def _read_or_foresee(self, out: UInt8[np.ndarray, " bytes"], offset_bytes: int) -> bool:
+        """Returns whether the bytes were in the file cache. Not every system can tell, or takes the advice."""
+        try:
+            return os.preadv(self._file.fileno(), [out], offset_bytes, os.RWF_NOWAIT) == len(out)  # type: ignore[list-item]
+        except (OSError, AttributeError):
+            with contextlib.suppress(OSError, AttributeError):
+                os.posix_fadvise(self._file.fileno(), offset_bytes, len(out), os.POSIX_FADV_WILLNEED)
+            return False
 
     def require(self, size_bytes: int, what: str) -> None:
         """Checks that the file reaches the end of `what`."""

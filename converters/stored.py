@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jaxtyping import Int32, Int64, UInt8
@@ -13,8 +15,10 @@ from converters.files import File
 from pallas_kernels.quant import FORMATS, Format
 
 BAND_BYTES = 8 << 20  # rows are repacked this much at a time: a whole matrix of any published expert
+SCATTERED_ROWS = 4096  # for one thread at a time
 
 _thread = threading.local()
+_readers = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "ds4jax-rows")
 
 
 def _scratch(size_bytes: int) -> UInt8[np.ndarray, " bytes"]:
@@ -81,12 +85,16 @@ class StoredTensor:
 
     def read_scattered(self, rows: Int64[np.ndarray, " rows"]) -> Int32[np.ndarray, "rows words"]:
         """Returns these rows, packed."""
-        raw = np.empty((len(rows), self.row_bytes), np.uint8)
-        offsets_bytes = (self.offset_bytes + rows * self.row_bytes).tolist()
-        self.file.foresee(offsets_bytes, self.row_bytes)
-        for row, offset_bytes in zip(raw, offsets_bytes, strict=True):
-            self.file.read_into(row, offset_bytes)
-        return self.format.pack(raw)
+        out = np.empty((len(rows), self.format.row_words(self.shape[-1])), np.int32)
+
+        def read(first: int) -> None:
+            band = slice(first, first + SCATTERED_ROWS)
+            raw = np.empty((len(rows[band]), self.row_bytes), np.uint8)
+            self.file.read_scattered(raw, self.offset_bytes + rows[band] * self.row_bytes)
+            self.format.pack(raw, out[band])
+
+        list((_readers.map if len(rows) > SCATTERED_ROWS else map)(read, range(0, len(rows), SCATTERED_ROWS)))
+        return out
 
     def read_expert(self, expert: int, out: Int32[np.ndarray, "rows words"], direct: bool) -> None:
         self._read_in_file_order(expert * (self.expert_stride_rows or self.shape[1]), out, direct)

@@ -35,10 +35,12 @@ class DiskTable:
 
         def serve(context: Any, outputs: tuple[Any, Any], request: Any) -> None:
             try:
-                asked, words = self._link.download(request, context), np.zeros(like.shape, np.int32)
-                if (real := asked[:, 0] >= 0).any():
-                    rows, places = np.unique(rows_of(asked[real]), return_inverse=True)
-                    words[real] = self._tensor.read_scattered(rows)[places.reshape(-1, count)]
+                asked = self._link.download(request, context)
+                real = asked[:, 0] >= 0
+                words = found = self._tensor.read_scattered(rows_of(asked[real]).ravel()).reshape(-1, *like.shape[1:])
+                if len(found) < len(asked):
+                    words = np.zeros(like.shape, np.int32)
+                    words[real] = found
                 self._link.reply(outputs[0], words, context)
             except BaseException as error:
                 self._error = error

@@ -6,21 +6,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float32, Int32, Int64
+from jaxtyping import Array, Float32, Int32, Int64, Shaped
 
-from ds4jax.models.base import Chunk, Compute, WeightsAndTables
+from ds4jax.models.base import MAX_ROLLBACK, Chunk, Compute, WeightsAndTables
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
-from ds4jax.models.qwen.history import convolve, extend
 from ds4jax.models.qwen.streams import StreamNorm, Streams
 
-# The last tokens, each xor the end token so that zeros stand for a fresh start; and the convolution's history.
+# Rings of the last tokens, and of the convolution's last inputs: position p has row `p mod size`.
 History = tuple[Int32[Array, "batch earlier"], Float32[Array, "batch kept streams_by_embed"]]
 
 
 def state_shapes(c: Config, batch: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-    tokens = jax.ShapeDtypeStruct((batch, c.ngram_size - 1), jnp.int32)
-    return tokens, jax.ShapeDtypeStruct((batch, (c.ngram_taps - 1) * c.ngram_size, c.streams * c.embed), jnp.float32)
+    earlier, kept = c.ngram_size - 1 + MAX_ROLLBACK, (c.ngram_taps - 1) * c.ngram_size + MAX_ROLLBACK
+    tokens = jax.ShapeDtypeStruct((batch, earlier), jnp.int32)
+    return tokens, jax.ShapeDtypeStruct((batch, kept, c.streams * c.embed), jnp.float32)
+
+
+def _look_back(
+    ring: Shaped[Array, "batch size *width"], new: Shaped[Array, "batch tokens *width"], chunk: Chunk, stride: int
+) -> tuple[list[Shaped[Array, "batch tokens *width"]], Shaped[Array, "batch size *width"]]:
+    """Returns each token's row, the one `stride` before it, and so on; and the ring with the real rows in it."""
+    (batch, size), tokens = ring.shape[:2], new.shape[1]
+    sequence, reach = jnp.arange(batch)[:, None], size - MAX_ROLLBACK
+    joined = jnp.concatenate([ring[sequence, (chunk.starts[:, None] + jnp.arange(-reach, 0)) % size], new], axis=1)
+    last = chunk.lengths[:, None] - 1
+    latest = last - (chunk.starts[:, None] + last - jnp.arange(size)) % size  # for each row, the token to go there
+    ring = jnp.where(jnp.expand_dims(latest >= 0, range(2, ring.ndim)), new[sequence, jnp.maximum(latest, 0)], ring)
+    return [joined[:, first : first + tokens] for first in range(reach, -1, -stride)], ring
 
 
 def hashed_rows(c: Config, ngrams: Int32[np.ndarray, "tokens size"]) -> Int64[np.ndarray, "tokens heads"]:
@@ -44,14 +57,15 @@ class Ngrams(nnx.Module):
     @jax.named_scope("ngrams")
     def __call__(self, streams: Streams, history: History, chunk: Chunk) -> tuple[Streams, History]:
         c, shape = self.config, chunk.tokens.shape
-        joined, earlier = extend(history[0], chunk.tokens ^ c.ngram_end, chunk)
-        ngrams = jnp.stack([joined[:, i : i + shape[1]] for i in reversed(range(c.ngram_size))], -1) ^ c.ngram_end
-        ngrams = jnp.where(chunk.valid[..., None], ngrams, -1)
+        # With this xor, the zeros of a fresh ring stand for the end token.
+        tokens, earlier = _look_back(history[0], chunk.tokens ^ c.ngram_end, chunk, 1)
+        ngrams = jnp.where(chunk.valid[..., None], jnp.stack(tokens, -1) ^ c.ngram_end, -1)
         rows = self.table.look_up(ngrams, functools.partial(hashed_rows, c), count=len(c.hash_sizes))
 
         keys, values = (y.total() for y in together(rows.reshape(*shape, -1), self.inputs))
         match = (self.key_norm(keys.reshape(streams.shape)) * self.query_norm(streams)).sum(-1) * c.embed**-0.5
         gates = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
         gated = gates[..., None] * values[:, :, None]
-        spread, kept = convolve(history[1], self.convolution_norm(gated).reshape(*shape, -1), self.taps[...], chunk)
+        inputs, kept = _look_back(history[1], self.convolution_norm(gated).reshape(*shape, -1), chunk, c.ngram_size)
+        spread = jax.nn.silu(sum(self.taps[:, -1 - i] * x for i, x in enumerate(inputs)))
         return gated + spread.reshape(streams.shape), (earlier, kept)
