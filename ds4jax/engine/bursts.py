@@ -15,15 +15,18 @@ from ds4jax.engine import steps
 from ds4jax.engine.steps import Pools, State
 from ds4jax.models.base import Model
 
-MAX_BURST = 16
+QUEUED_BURST = 16
 BURST_SECONDS = 0.08  # long beside a call's cost, and short for a reader
+STRETCH = 3  # where bursts are not queued, the GPU waits out each call, so there are fewer
+MAX_BURST = STRETCH * QUEUED_BURST
 
 choose = jax.jit(lambda chooser, logits: chooser.choose(logits))
 
 
-def burst_size(steps: int, seconds: float) -> int:
+def burst_size(steps: int, seconds: float, queued: bool) -> int:
     """For the next burst, after one of so many steps."""
-    return min(MAX_BURST, 1 + int(steps * BURST_SECONDS / seconds))
+    stretch = 1 if queued else STRETCH
+    return min(stretch * QUEUED_BURST, 1 + int(stretch * steps * BURST_SECONDS / seconds))
 
 
 class Chooser(Protocol):

@@ -55,7 +55,7 @@ class Decoding:
                 steps -= count
             verdicts, count = queued.pop(0)
             found = np.asarray(verdicts)[:count].tolist()
-            size = burst_size(count, time.perf_counter() - start)
+            size = burst_size(count, time.perf_counter() - start, self._runner.queues)
             depth = 2 if self._runner.queues else 1
             yield found
             start = time.perf_counter()

@@ -106,7 +106,7 @@ class Writer:
                 _, crew, verdicts = queued.popleft()  # type: ignore[assignment]
                 verdicts, keys, remaining = jax.device_get((verdicts, crew.draws.key_data, crew.remaining))
                 if steps := int((verdicts != IDLE).any(1).sum()):
-                    size = self._size = burst_size(steps, time.perf_counter() - start)
+                    size = self._size = burst_size(steps, time.perf_counter() - start, self._runner.queues)
                 start, logits = time.perf_counter(), functools.cache(functools.partial(np.asarray, crew.logits))
                 for row, answer in answers.items():
                     for token in verdicts[:, row].tolist():
