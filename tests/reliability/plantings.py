@@ -113,7 +113,7 @@ _OFF_BY_ONE = {
     ],
     "rotary/gpu.py": [("first run not turned", "attention wraps", "first >= 0", "first > 0")],
     "router/gpu.py": [
-        ("one expert too many", "router", "experts < bias.size", "experts <= bias.size"),
+        ("one expert too many", "router", "experts < count", "experts <= count"),
         ("one token too many", "router", "wanted < tokens", "wanted <= tokens"),
         ("table: last token lost", "router table", "vocab - 1", "vocab - 2"),
     ],
