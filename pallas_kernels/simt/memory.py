@@ -200,4 +200,4 @@ def await_copies() -> None:
 def order_loads() -> None:
     """The `pinned` loads before this start before those after it. It waits for none, and is no barrier to rely on."""
     if not interpreting.value:
-        barrier()
+        _order("bar.sync 0;", copies_land=False)
