@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Literal
 
-KERNELS = ("attention", "caches", "hyper", "indexer", "matmul", "moe", "paging", "router")  # the operations' folders
+# The operations' folders.
+KERNELS = ("attention", "caches", "hyper", "indexer", "matmul", "mixer", "moe", "paging", "router")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from pallas_kernels.caches import SLACK, Updated
 from pallas_kernels.matmul import Partial
+from pallas_kernels.mixer import Written
 from pallas_kernels.paging.reference import read
 from pallas_kernels.rows import decode
 
@@ -123,6 +124,28 @@ def _routes_by_score(reference: Reference, result: Any, logits: Partial, bias: A
     return _worst([_error(weights, due), _error(*ranks), repeats.astype(jnp.float32)])
 
 
+def _softmax_routes(result: Any, want: Any, logits: Partial) -> Array:
+    """As in `_routes_by_score`. Experts that tie have the same weight."""
+    (experts, weights), (best, due) = (map(_flat, routes[:2]) for routes in (result, want))
+    ranks = (jnp.take_along_axis(_flat(logits), x, axis=1, wrap_negative_indices=False) for x in (experts, best))
+    repeats = (experts[:, None] == experts[..., None]).sum((1, 2)) > experts.shape[1]
+    return _worst([_error(weights, due), _error(*ranks), repeats.astype(jnp.float32)])
+
+
+def _routes_by_softmax(reference: Reference, result: Any, logits: Partial, **shared: Any) -> Array:
+    """With the shared expert's output, if there is one."""
+    want = reference(logits, **shared) if reference else result
+    outputs = [_error(_flat(got), _flat(due)) for got, due in zip(result[2:], want[2:], strict=True)]
+    return _worst([_softmax_routes(result, want, logits), outputs])
+
+
+def _mixed(reference: Reference, result: Any, streams: Array, written: Written | None, **weights: Any) -> Array:
+    def whole(streams: Array, **pending: Any) -> Any:
+        return reference and reference(streams, Written(**pending) if pending else None, **weights)
+
+    return _by_token(reference and whole, result, {"streams": streams} | (written._asdict() if written else {}), {})
+
+
 def _caches(reference: Reference, got: Updated, positions: Array, compressions: Any, **operands: Any) -> Array:
     """What is wrong in a sequence's rings or rows counts for all its tokens. Rows past its end hold anything."""
     has_kernel = positions.shape[1] <= SLACK
@@ -160,5 +183,6 @@ CONTRACTS: dict[str, Callable[..., Array]] = {
     "matmul": _product, "project": _product, "read_streams": _streams, "run_experts": _experts,
     "windowed_attention": _attention, "score_rows": _scores, "top_rows": _top, "update_caches": _caches,
     "route_by_token": _routes_by_token, "route_by_score": _routes_by_score,
+    "mix_streams": _mixed, "route_by_softmax": _routes_by_softmax, "route_beside_shared": _routes_by_softmax,
     "place": _placed, "fetch": _fetched, "fetch_ahead": _landed,
 }  # fmt: skip

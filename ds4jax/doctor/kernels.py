@@ -17,13 +17,14 @@ from pallas_kernels.checker import Checker
 from pallas_kernels.hyper import HyperConfig, read_streams
 from pallas_kernels.indexer import select_rows
 from pallas_kernels.matmul import Partial, Projection, matmul, project
+from pallas_kernels.mixer import Written, mix_streams
 from pallas_kernels.moe import run_experts
 from pallas_kernels.operation import checking
 from pallas_kernels.paging import fetch, fetch_ahead, place
 from pallas_kernels.paging.directory import EMPTY, PAGE_WORDS, TALLY_SIZE, Directory
 from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.quant.random import SCALES, random_rows
-from pallas_kernels.router import route_by_score, route_by_token
+from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
 from pallas_kernels.simt.remote import address_of
 
 TOKENS = (1, 127, 128, 129)
@@ -94,6 +95,17 @@ class _Calls:
             matrices = [QuantMatrix(self._packed(name, 32), FORMATS[name], EMBED) for name in SCALES]
             project(x, [Projection(matrix) for matrix in matrices], backend="gpu")
 
+    def mixer(self) -> None:
+        def matrix(rows: int, columns: int) -> QuantMatrix:
+            values = (self._floats(rows, columns) * columns**-0.5).astype(jnp.bfloat16)
+            return QuantMatrix(values.view(np.int32), FORMATS["BF16"], columns)
+
+        written = Written(self._partial(self.tokens, EMBED), self._floats(self.tokens, 4))
+        weights = self._floats(4 * EMBED), [matrix(68, 4 * EMBED)], matrix(4 * EMBED, 64)
+        mix_streams(
+            self._floats(self.tokens, 4, EMBED), written, *weights, epsilon=1e-6, dtype=jnp.bfloat16, backend="gpu"
+        )
+
     def moe(self) -> None:
         x, slots = self._halves(self.tokens, EMBED), self._choices(EXPERTS, ACTIVE)
         for gate, down in (("IQ2_XXS", "Q2_K"), ("Q4_K", "Q4_K")):
@@ -119,6 +131,10 @@ class _Calls:
         logits, tokens = self._partial(self.tokens, 256), jnp.arange(self.tokens)[::-1]
         route_by_score(logits, self._floats(256), active=ACTIVE, scale=1.5, backend="gpu")
         route_by_token(logits, self._choices(256, ACTIVE), tokens, scale=1.5, backend="gpu")
+        route_by_softmax(logits, active=ACTIVE, backend="gpu")
+        if fits_beside(self.tokens, down := QuantMatrix(self._packed("IQ4_NL", EMBED), FORMATS["IQ4_NL"], EMBED)):
+            gate, up = (self._partial(self.tokens, EMBED) for _ in range(2))
+            route_beside_shared(logits, gate, up, down, active=ACTIVE, dtype=jnp.bfloat16, backend="gpu")
 
 
 def _compare(kernel: str, counts: Sequence[int], device: jax.Device) -> Finding:

@@ -10,13 +10,14 @@ from jax.experimental.mosaic.gpu import core as mosaic
 from jax.extend import backend
 
 from benchmarks.kernel_cases import cases, paging_cases
+from benchmarks.mixer_cases import mixer_cases
 from pallas_kernels import operation
 
 PLAIN_PRODUCTS = ("compressors", "hyper F16", "caches")  # in prefill these need no kernel
 CASES = {
     f"{case.name}, {tokens} tokens": case
     for tokens in (1, 19_968)
-    for case in (*cases(tokens), *paging_cases(tokens))
+    for case in (*cases(tokens), *mixer_cases(tokens), *paging_cases(tokens))
     if tokens == 1 or not case.name.startswith(PLAIN_PRODUCTS)
 }
 # The other cases repeat these kernels, with other shapes and formats.

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.reliability import mixer_plantings
+
 KERNELS = Path(__file__).parents[2] / "pallas_kernels"
 
 
@@ -121,6 +123,7 @@ _OFF_BY_ONE = {
         ("load: scale's index", "attention 8_bit", "(column + pieces) >> _BLOCK", "(column + pieces + 8) >> _BLOCK"),
         ("store: peak of half a block", "caches True", "_BLOCK_BITS - 2", "_BLOCK_BITS - 3"),
     ],
+    **mixer_plantings.OFF_BY_ONE,
 }  # fmt: skip
 OFF_BY_ONE = [Planting(name, file, *rest) for file, rows in _OFF_BY_ONE.items() for name, *rest in rows]
 
@@ -133,6 +136,7 @@ _WAITING = {
     "matmul/tiled.py": "matmul [9-Q8",
     "paging/place_gpu.py": "paging place",
     "simt/collective.py": "hyper",
+    **mixer_plantings.WAITING,
 }
 
 
