@@ -17,8 +17,8 @@ from ds4jax.models.base import Model
 
 QUEUED_BURST = 16
 BURST_SECONDS = 0.08  # long beside a call's cost, and short for a reader
-STRETCH = 3  # where bursts are not queued, the GPU waits out each call, so there are fewer
-MAX_BURST = STRETCH * QUEUED_BURST
+STRETCH = 2.5  # where bursts are not queued, the GPU waits out each call, so there are fewer
+MAX_BURST = int(STRETCH * QUEUED_BURST)
 
 choose = jax.jit(lambda chooser, logits: chooser.choose(logits))
 
@@ -26,7 +26,7 @@ choose = jax.jit(lambda chooser, logits: chooser.choose(logits))
 def burst_size(steps: int, seconds: float, queued: bool) -> int:
     """For the next burst, after one of so many steps."""
     stretch = 1 if queued else STRETCH
-    return min(stretch * QUEUED_BURST, 1 + int(stretch * steps * BURST_SECONDS / seconds))
+    return min(int(stretch * QUEUED_BURST), 1 + int(stretch * steps * BURST_SECONDS / seconds))
 
 
 class Chooser(Protocol):

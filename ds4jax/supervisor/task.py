@@ -11,9 +11,10 @@ import numpy as np
 
 from ds4jax.engine.batching.answer import error_text
 from ds4jax.engine.batching.jobs import Drawn, Ended, Job, Progress, Report, Timings
-from ds4jax.engine.bursts import MAX_BURST
+from ds4jax.engine.bursts import MAX_BURST, QUEUED_BURST
 
-CLEARANCE_TOKENS = 3 * MAX_BURST  # a fault lies less far than this past the last token that was reported
+# A fault lies less far than this past the last token that was reported.
+CLEARANCE_TOKENS = max(3 * QUEUED_BURST, MAX_BURST + 1)
 
 
 class Suspicion(NamedTuple):
