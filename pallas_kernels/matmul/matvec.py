@@ -20,6 +20,7 @@ from pallas_kernels.simt import THREADS, WARPS, Registers
 
 MAX_TOKENS = 8
 ROUND_PIECES = 4  # that a thread fetches at once, from each of its two rows
+ONE_ROUND_PIECES = 10  # if that is all of them: a small matrix then takes one trip to memory
 ENOUGH_WARPS = 1500  # all of them are then on an H200 at once, and none waits for another's place
 MAX_SPLITS = 16
 MAX_STAGED = 8192  # inputs that a block keeps in shared memory; more come through the L1 cache
@@ -40,8 +41,10 @@ def cut(product: Product, tiles: int) -> Cut:
     turns = pl.cdiv(steps, team)
     options = [n for n in range(1, MAX_SPLITS + 1) if n == 1 or (turns % n == 0 and turns >= n * least)]
     splits = 1 if product.up else next((n for n in options if n * team * warps >= ENOUGH_WARPS), options[-1])
-    round_steps = max(n for n in range(1, max(1, least // 2) + 1) if turns // splits % n == 0)
-    return Cut(team, splits, turns // splits // round_steps, round_steps)
+    turns //= splits
+    most = turns if turns * decoder.pieces <= ONE_ROUND_PIECES else max(1, ROUND_PIECES // decoder.pieces)
+    round_steps = max(n for n in range(1, most + 1) if turns % n == 0)
+    return Cut(team, splits, turns // round_steps, round_steps)
 
 
 def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTypeLike) -> simt.Job:
@@ -53,7 +56,7 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
     ragged = splits * block_steps > steps
     passes = np.arange(0, block_steps * decoder.step_columns, THREADS * PIECE)
     staged = (tiling.size, passes.size * THREADS * PIECE)
-    stages = staged[0] * staged[1] <= MAX_STAGED
+    stages = rounds > 1 and staged[0] * staged[1] <= MAX_STAGED
 
     def kernel(block: Array, x_gmem: jax.Ref, store_gmem: jax.Ref, table_gmem: jax.Ref, *refs: jax.Ref) -> None:
         *tables, out_gmem, table_smem, x_smem, sums_smem = refs
