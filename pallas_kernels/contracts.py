@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.caches import SLACK, Updated
+from pallas_kernels.delta import Inputs
+from pallas_kernels.delta.reference import settle
 from pallas_kernels.matmul import Partial
 from pallas_kernels.mixer import Written
 from pallas_kernels.paging.reference import read
@@ -158,6 +160,25 @@ def _caches(reference: Reference, got: Updated, positions: Array, compressions: 
     return jnp.maximum(_error(got.latent, want.latent, axes=2), _worst(errors)[:, None]).ravel()
 
 
+def _recurrence(
+    reference: Reference, result: Any, inputs: Inputs, parameters: Any, state: Any, starts: Array, lengths: Array
+) -> Array:
+    """The reference carries its own state from run to run. A wrong state counts for all its sequence's tokens."""
+    (out, got), tokens = result, inputs.mixed.shape[1]
+    runs = max(n for n in range(1, RUNS + 1) if n == 1 or (tokens % n == 0 and tokens >= n * LEAST_RUN))
+
+    def compare(state: Any, first: Array) -> tuple[Any, Array]:
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=tokens // runs, axis=1)
+        given = Inputs(*(Partial.of(cut(x.total())) for x in inputs))
+        places = starts + first, jnp.clip(lengths - first, 0, tokens // runs)
+        want, state = reference(given, parameters, state, *places) if reference else (cut(out), got)
+        return state, _error(cut(out), want, axes=2)
+
+    due, errors = lax.scan(compare, state, jnp.arange(0, tokens, tokens // runs))
+    both = ((settle(x, starts + lengths, lengths), x.settled, x.history) for x in (got, due))
+    return jnp.maximum(errors.swapaxes(0, 1).reshape(-1, tokens), _worst(jax.tree.map(_error, *both))[:, None]).ravel()
+
+
 def _placed(reference: Reference, result: Any, **operands: Any) -> Array:
     want = reference(**operands) if reference else result
     made = jnp.arange(len(want[2]))[:, None] <= want[2][0, 0]
@@ -185,4 +206,5 @@ CONTRACTS: dict[str, Callable[..., Array]] = {
     "route_by_token": _routes_by_token, "route_by_score": _routes_by_score,
     "mix_streams": _mixed, "route_by_softmax": _routes_by_softmax, "route_beside_shared": _routes_by_softmax,
     "place": _placed, "fetch": _fetched, "fetch_ahead": _landed,
+    "gated_delta": _recurrence,
 }  # fmt: skip

@@ -9,7 +9,7 @@ import ds4jax
 from converters import Ds4jaxError, open_model
 from ds4jax.engine.batching.scheduler import Scheduler
 from ds4jax.engine.sampling import Filters
-from ds4jax.models.qwen.delta_rule import SPAN, delta_rule
+from pallas_kernels.delta.rule import SPAN, delta_rule
 from tests.engine.test_scheduler import Client
 from tests.qwen_files import END, load_unoptimised, qwen_logits, qwen_weights, write_qwen
 

@@ -24,9 +24,9 @@ from ds4jax.models.base import (
 from ds4jax.models.layers import Linear
 from ds4jax.models.qwen import attention, delta_net, ngrams
 from ds4jax.models.qwen.config import Config
-from ds4jax.models.qwen.delta_rule import SPAN
 from ds4jax.models.qwen.moe import Moe
 from ds4jax.models.qwen.streams import Hidden, HyperConnection, Streams
+from pallas_kernels.delta.rule import SPAN
 from pallas_kernels.indexer import SCORES_PER_TOKEN
 
 

@@ -15,20 +15,21 @@ Memory = Float32[Array, "batch heads width width"]  # from keys to values
 _product = functools.partial(jnp.matmul, precision="highest")
 
 
+def one_token(
+    memory: Memory, q: Array, k: Array, v: Array, g: Array, beta: Array
+) -> tuple[Memory, tuple[Array, Array]]:
+    """The operands have no axis of tokens. Also returns the output, and the update `β·(v − kᵀS)`."""
+    memory *= jnp.exp(g)[..., None, None]
+    update = beta[..., None] * (v - (k[..., None] * memory).sum(2))
+    memory += k[..., None] * update[:, :, None]
+    return memory, ((q[..., None] * memory).sum(2), update)
+
+
 def delta_rule(memory: Memory, q: Heads, k: Heads, v: Heads, g: Gates, beta: Gates) -> tuple[Heads, Memory]:
-    """A token whose `g` and `beta` are 0 leaves the memory alone."""
-    return (_one_token if q.shape[1] == 1 else _in_spans)(memory, q, k, v, g, beta)
+    """Within a span, the tokens' updates solve a triangular system. Only the memory goes from one span to the next.
 
-
-def _one_token(memory: Memory, q: Heads, k: Heads, v: Heads, g: Gates, beta: Gates) -> tuple[Heads, Memory]:
-    q, k = q[:, 0, :, :, None], k[:, 0, :, :, None]
-    memory *= jnp.exp(g[:, 0, :, None, None])
-    memory += k * (beta[:, 0, :, None] * (v[:, 0] - (k * memory).sum(2)))[:, :, None]
-    return (q * memory).sum(2)[:, None], memory
-
-
-def _in_spans(memory: Memory, q: Heads, k: Heads, v: Heads, g: Gates, beta: Gates) -> tuple[Heads, Memory]:
-    """Within a span, the tokens' updates solve a triangular system. Only the memory goes from one span to the next."""
+    A token whose `g` and `beta` are 0 leaves the memory alone.
+    """
     batch, tokens, heads, width = q.shape
     span = min(SPAN, tokens)
 

@@ -1,0 +1,36 @@
+"""The gated delta net: all that lies between its input projections and its output projection."""
+
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels import Backend
+from pallas_kernels.delta import decode_gpu, prefill_gpu, reference, vectors_gpu
+from pallas_kernels.delta.operands import FEW_TOKENS, Inputs, Parameters, Recurrence, recurrence_shapes
+from pallas_kernels.operation import operation
+
+__all__ = ["FEW_TOKENS", "Inputs", "Parameters", "Recurrence", "gated_delta", "recurrence_shapes"]
+
+
+@operation("epsilon", "dtype")
+def gated_delta(
+    inputs: Inputs,
+    parameters: Parameters,
+    state: Recurrence,
+    starts: Int32[Array, " batch"],
+    lengths: Int32[Array, " batch"],
+    *,
+    epsilon: float,
+    dtype: DTypeLike,
+    backend: Backend,
+) -> tuple[Float[Array, "batch tokens heads_by_width"], Recurrence]:
+    """Returns `gain · rms(qᵀS) · σ(gate)` for each head, after `S ← exp(g)·S` and `S ← S + k ⊗ σ(beta)·(v − kᵀS)`.
+
+    `q, k, v = silu(taps ∗ mixed)`, with `k` scaled to length 1 and `q` to `1 / √width`. Value head j meets key head
+    `j mod key_heads`. `g = rates · softplus(alpha + bias)`. Tokens past a sequence's length give 0, and leave no trace.
+
+    If `tokens` is at most `FEW_TOKENS`, the next call may start anywhere after the first of them: the rest are undone.
+    """
+    run = reference.gated_delta
+    if backend == "gpu" and vectors_gpu.fits(inputs, parameters):
+        run = (decode_gpu if inputs.mixed.shape[1] <= FEW_TOKENS else prefill_gpu).gated_delta
+    return run(inputs, parameters, state, starts, lengths, epsilon, dtype)
