@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from pallas_kernels.attention import windowed_attention
 from pallas_kernels.caches import SLACK, Compression, Normed, update_caches
+from pallas_kernels.delta import FEW_TOKENS, Inputs, Parameters, gated_delta, recurrence_shapes
 from pallas_kernels.hyper import HyperConfig, read_streams
 from pallas_kernels.indexer import score_rows, top_rows
 from pallas_kernels.matmul import Partial, Projection, matmul, project
@@ -134,6 +135,22 @@ def _caches(ratio: int, groups: int, widths: tuple[int, ...], tokens: int, kv: s
     return Case(f"caches at ratio {ratio} {kv}", operation, operands, size_bytes, 0, in_place)
 
 
+def _delta(tokens: int, heads: int = 48, key_heads: int = 16, width: int = 128) -> Case:
+    shapes = recurrence_shapes(1, heads=heads, key_heads=key_heads, width=width, taps=4)
+    channels, values = shapes.history.shape[-1], heads * width
+
+    def operands() -> tuple[Any, ...]:
+        wide, gates = _partial(1, tokens, channels + values, splits=1), _partial(1, tokens, 2 * heads)
+        inputs = Inputs(*wide.cut([channels, values]), *gates.cut([heads, heads]))
+        parameters = Parameters(_floats(channels, 4), -jnp.abs(_floats(heads)), _floats(heads), _floats(width))
+        state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        return inputs, parameters, state, jnp.zeros(1, jnp.int32), jnp.full(1, tokens)
+
+    operation = functools.partial(gated_delta, epsilon=1e-6, dtype=jnp.bfloat16)
+    size_bytes, flops = 4 * (values * width + tokens * (channels + values)), 6 * tokens * values * width
+    return Case("delta net", operation, operands, size_bytes, flops, len(shapes) * (tokens <= FEW_TOKENS))
+
+
 def _routers(tokens: int) -> Iterator[Case]:
     def hashed() -> tuple[Any, ...]:
         return _partial(tokens, EXPERTS), _choices(1024, EXPERTS, ACTIVE), jnp.arange(tokens) % 1024
@@ -183,6 +200,7 @@ def cases(tokens: int) -> Iterator[Case]:
     yield _experts("Q4_K", "Q4_K", tokens)
     yield _router_and_shared(tokens)
     yield from _routers(tokens)
+    yield _delta(tokens)
     yield from _on_rows(tokens, "bfloat16")
     yield from _on_rows(tokens, "int8")
 

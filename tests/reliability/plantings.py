@@ -39,6 +39,17 @@ _OFF_BY_ONE = {
         ("compress: ring wraps early", "caches", "back > slot", "back >= slot"),
         ("compress: one row too many", "caches", "position < capacity * ratio", "position < (capacity + 1) * ratio"),
     ],
+    "delta/decode_gpu.py": [
+        ("one pending token lost", "delta decode", "pl.when(kept > 0)", "pl.when(kept > 1)"),
+        ("ring wraps late", "delta decode", "rows >= size", "rows > size"),
+        ("history written twice", "delta decode", "head) < key_heads", "head) <= key_heads"),
+    ],
+    "delta/prefill_gpu.py": [("span of one token lost", "delta prefill", "+ SPAN - 1, SPAN)", "+ SPAN - 2, SPAN)")],
+    "delta/spans_gpu.py": [
+        ("one gate too many", "delta prefill", "lane + first < length", "lane + first <= length"),
+        ("a token decays itself", "delta prefill", "lane < rows", "lane <= rows"),
+    ],
+    "delta/vectors_gpu.py": [("half a vector's length", "delta decode", "(1, 2, 4, 8, 16)", "(1, 2, 4, 8)")],
     "hyper/gpu.py": [
         ("one mix too many", "hyper batch", "projected.shape[-1] - 1", "projected.shape[-1]"),
         ("one iteration too few", "hyper", "fori_loop(1, config", "fori_loop(2, config"),
@@ -130,6 +141,9 @@ OFF_BY_ONE = [Planting(name, file, *rest) for file, rows in _OFF_BY_ONE.items() 
 _WAIT = re.compile(r"^ +(?:simt\.)?((?:barrier|await_copies)\(\))", re.MULTILINE)
 _WAITING = {
     "attention/gpu.py": "attention prefill",
+    "delta/decode_gpu.py": "delta decode",
+    "delta/prefill_gpu.py": "delta prefill",
+    "delta/spans_gpu.py": "delta prefill",
     "indexer/top_gpu.py": "indexer top_rows",
     "matmul/in_bytes.py": "moe [1-IQ2",
     "matmul/matvec.py": "matmul [1-IQ2",
