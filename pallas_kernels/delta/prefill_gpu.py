@@ -62,10 +62,9 @@ def _carry_through(prepared: Spans, memory: Array, lengths: Array, key_heads: in
             simt.copy_async(prepared.systems, (system, place, system_tiles), tiles_smem, target)
             simt.copy_async(prepared.decays, (system, 4 * (me.id & 15), 0), decays_smem, (buffer, 4 * me.id, 0))
             token = (me.id >> (copiers.bit_length() - 1)) + np.arange(0, SPAN, THREADS // copiers)
-            source = token + span * SPAN, (place & (columns - 1)) + head * WIDTH + first, 0
-            simt.copy_async(
-                prepared.values, source, values_smem, (buffer, value_place(token, place & (columns - 1)), 0)
-            )
+            part = place & (columns - 1)
+            source = token + span * SPAN, part + head * WIDTH + first, 0
+            simt.copy_async(prepared.values, source, values_smem, (buffer, value_place(token, part), 0))
 
         def run_span(index: Array, memory: Registers) -> Registers:
             simt.await_copies()  # also: everyone has finished with the buffer that is filled next
@@ -74,8 +73,8 @@ def _carry_through(prepared: Spans, memory: Array, lengths: Array, key_heads: in
             decays = simt.load(decays_smem, index & 1, own, np.add.outer([0, SPAN], [0, 4]), width=4).reshape(2, -1, 2)
             whole = simt.load(decays_smem, index & 1, SPAN - 1)
 
-            def tiles(first: int, number: int) -> Registers:
-                offsets = np.add.outer(eight[::2] * SPAN, np.arange(first, first + number) * TILE)
+            def tiles(start: int, number: int) -> Registers:
+                offsets = np.add.outer(eight[::2] * SPAN, np.arange(start, start + number) * TILE)
                 return simt.load(tiles_smem, index & 1, tile_place, offsets, width=8).reshape(SPAN // 8, -1)
 
             zeros, rounded, keys = simt.full((FRAGMENTS, 2, SPAN // 8, 2), 0.0), _pairs(memory), tiles(0, PIECES)
@@ -100,9 +99,8 @@ def _carry_through(prepared: Spans, memory: Array, lengths: Array, key_heads: in
         simt.shared(2, SPAN * columns, jnp.bfloat16),
         simt.shared(2, 4 * THREADS, jnp.float32),
     )
-    return simt.run(simt.Job("delta_carry", batch * heads * slices, body, (prepared, matrices, lengths), out, scratch))[
-        0
-    ]
+    job = simt.Job("delta_carry", batch * heads * slices, body, (prepared, matrices, lengths), out, scratch)
+    return simt.run(job)[0]
 
 
 def gated_delta(

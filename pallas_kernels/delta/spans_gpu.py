@@ -36,14 +36,14 @@ class Spans(NamedTuple):
 
 
 def _solve(products_smem: jax.Ref, beta: Registers, lane: Registers) -> Registers:
-    """Column `lane` of `(I + β L)⁻¹ β`. Each row of the solution is taken out of all later ones at once."""
+    """Column `lane` of `(I + β L)⁻¹ β`. Each row of the solution is taken out of all the rows at once, by the symmetry
+    of `K Kᵀ`. The assembler drops the half of that work which is never read.
+    """
     rest, solved = simt.where(lane.equals(np.arange(SPAN)), 1.0, 0.0), []
-    for row in range(SPAN - 1):
-        solved.append(beta[row] * rest[0])
-        runs = np.arange((row + 1) // RUN * RUN, SPAN, RUN)
-        later = simt.load(products_smem, row, 0, runs, width=RUN).reshape(-1)[row + 1 - SPAN :]  # K Kᵀ is symmetric
-        rest = rest[1:] - later * solved[-1]
-    return simt.stack([*solved, beta[-1] * rest[0]])
+    for row in range(SPAN):
+        solved.append(beta[row] * rest[row])
+        rest -= simt.load(products_smem, row, 0, np.arange(0, SPAN, RUN), width=RUN).reshape(SPAN) * solved[-1]
+    return simt.stack(solved)
 
 
 def prepare(inputs: Inputs, p: Parameters, past: Array, lengths: Array) -> Spans:

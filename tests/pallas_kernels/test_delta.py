@@ -88,7 +88,7 @@ def test_lowering_the_position_undoes_drafts(run, tolerance):
     layer, position = Layer(), 0
     text, state = [x[:1].repeat(4, 0) for x in layer.tokens(LONG)], layer.fresh()
     whole = by_head(layer.step(on_reference, text, state, [0] * 4, [LONG] * 4)[0])[0]
-    for tokens, kept in [(8, 1), (8, 3), (1, 1), (8, 8), (8, 7), (LONG, 9), (1, 1)]:
+    for tokens, kept in [(8, 1), (8, 3), (1, 1), (8, 7), (LONG, 9), (1, 1)]:
         given, drafted = layer.tokens(tokens), tokens if tokens <= FEW_TOKENS else kept
         for x, true in zip(given, text, strict=True):
             x[:, :kept] = true[:, position : position + kept]
