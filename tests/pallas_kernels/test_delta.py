@@ -99,15 +99,31 @@ def test_lowering_the_position_undoes_drafts(run, tolerance):
     assert not any(x[3].any() for x in state)
 
 
-def test_other_widths_run_on_the_reference_and_the_contract_finds_a_wrong_token_or_state():
+@pytest.mark.parametrize("shape", [{"width": 8}, {"heads": 5, "key_heads": 1}])
+def test_other_shapes_run_on_the_reference(shape):
+    def has_kernel(*operands):
+        return "mosaic" in jax.jit(on_card).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+
+    layer, on_card = Layer(**shape), functools.partial(gated_delta, **OPTIONS, backend="gpu")
+    assert not layer.step(has_kernel, layer.tokens(1), layer.fresh(), [0] * 4, [1] * 4)
+
+
+def test_the_contract_carries_state_between_runs_and_finds_a_wrong_token_or_memory():
     layer, tokens = Layer(width=8), 2 * LEAST_RUN
 
-    def errors(*operands):
-        out, state = on_gpu(*operands)
-        wrong = out.at[0, LEAST_RUN + 1].multiply(1.5), state._replace(memory=state.memory.at[3].multiply(1.5))
-        return CONTRACTS["gated_delta"](on_reference, wrong, *operands).reshape(4, tokens)
+    def count(inputs, parameters, state, starts, lengths):
+        """Stands for the reference, which is slow to compile."""
+        out = state.memory[:, 0, :1, :1] + jnp.ones(inputs.gate.shape).cumsum(1)
+        return out, state._replace(memory=state.memory + lengths[:, None, None, None])
 
-    found = layer.step(jax.jit(errors), layer.tokens(tokens), layer.fresh(), [0] * 4, [tokens, LEAST_RUN + 1, 0, 5])
+    def errors(*operands):
+        out, state = count(*operands)
+        wrong = out.at[0, LEAST_RUN + 1].multiply(1.5), state._replace(memory=state.memory.at[3].multiply(1.5))
+        return CONTRACTS["gated_delta"](count, wrong, *operands).reshape(4, tokens)
+
+    lengths = [tokens, LEAST_RUN + 1, LEAST_RUN, tokens]
     due = np.zeros((4, tokens))
     due[0, LEAST_RUN + 1] = due[3] = 0.5
-    np.testing.assert_allclose(found, due, atol=FLOAT32)
+    np.testing.assert_allclose(
+        layer.step(jax.jit(errors), layer.tokens(tokens), layer.fresh(), [0] * 4, lengths), due, rtol=1e-6
+    )
