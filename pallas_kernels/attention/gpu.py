@@ -137,11 +137,11 @@ def windowed_attention(
     operands = as_matrix(queries), sinks[None], *window_keys, as_matrix(rows), row_counts.ravel(), *chosen
     out, log_weights = kernel(*operands)
     if splits > 1:
-        out = _combine(out, log_weights, splits)
+        out = combine_splits(out, log_weights, splits)
     return out.reshape(queries.shape).astype(queries.dtype)
 
 
-def _combine(parts: Array, log_weights: Array, splits: int) -> Array:
+def combine_splits(parts: Array, log_weights: Array, splits: int) -> Array:
     """A block takes one head of one token, and has all its splits in flight at once."""
     tokens, heads, width = len(log_weights) // splits, log_weights.shape[1], parts.shape[1]
 
