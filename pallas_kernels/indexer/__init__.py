@@ -1,5 +1,8 @@
 """The indexer: which compressed rows each token attends to."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -55,21 +58,42 @@ def select_rows(
     backend: Backend,
 ) -> Int32[Array, "batch tokens top"]:
     """`top_rows` of `score_rows`, in memory that does not grow with the context."""
-    tokens = counts.shape[1]
-    at_once = max(MIN_TOKENS_AT_ONCE, tokens * SCORES_PER_TOKEN // rows.shape[1])
 
-    def select(queries: Array, positions: Array, weights: Partial, counts: Array) -> Array:
-        scores = score_rows(queries, positions, weights, rows, counts, frequencies=frequencies, backend=backend)
-        return top_rows(scores, counts, top=top, backend=backend)
+    def score(queries: Array, positions: Array, weights: Partial, counts: Array) -> Array:
+        return score_rows(queries, positions, weights, rows, counts, frequencies=frequencies, backend=backend)
+
+    return best_rows(score, (queries, positions, weights), counts, rows=rows.shape[1], top=top, backend=backend)
+
+
+def best_rows(
+    score: Callable[..., Array],
+    operands: Sequence[Array | Partial],  # each [batch, tokens, ...]
+    counts: Int32[Array, "batch tokens"],
+    *,
+    rows: int,
+    top: int,
+    backend: Backend,
+) -> Int32[Array, "batch tokens top"]:
+    """`top_rows` of `score(*operands, counts)`, for as many tokens at once as `SCORES_PER_TOKEN` allows."""
+    tokens = counts.shape[1]
+    at_once = max(MIN_TOKENS_AT_ONCE, tokens * SCORES_PER_TOKEN // rows)
+
+    def select(*operands: Any) -> Array:
+        return top_rows(score(*operands), operands[-1], top=top, backend=backend)
 
     if at_once >= tokens:
-        return select(queries, positions, weights, counts)
-    turns, operands = -(-tokens // at_once), (queries, positions, weights.total(), counts)
+        return select(*operands, counts)
+    turns = -(-tokens // at_once)
     size = -(-tokens // turns)
 
     def take_turn(index: Array, selected: Array) -> Array:
         """The last turn may overlap the one before."""
-        q, p, w, c = (lax.dynamic_slice_in_dim(x, index * size, size, axis=1) for x in operands)
-        return lax.dynamic_update_slice_in_dim(selected, select(q, p, Partial.of(w), c), index * size, axis=1)
+
+        def part(x: Array | Partial) -> Any:
+            if isinstance(x, Partial):
+                return Partial.of(part(x.total()))
+            return lax.dynamic_slice_in_dim(x, index * size, size, axis=1)
+
+        return lax.dynamic_update_slice_in_dim(selected, select(*map(part, (*operands, counts))), index * size, axis=1)
 
     return lax.fori_loop(0, turns, take_turn, jnp.zeros((*counts.shape, top), jnp.int32))
