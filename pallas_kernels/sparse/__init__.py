@@ -1,0 +1,87 @@
+"""Block-sparse attention: a token's heads see the blocks that an indexer picks, and the block that is unfinished.
+
+A block is `ratio` neighbouring tokens. RoPE turns a head's first values, of which one half is paired with the other.
+"""
+
+import functools
+
+import jax
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels import Backend
+from pallas_kernels.indexer import best_rows
+from pallas_kernels.matmul import Partial
+from pallas_kernels.operation import operation
+from pallas_kernels.rows import Rows
+from pallas_kernels.sparse import gather_gpu, reference, scores_gpu, update_gpu
+from pallas_kernels.sparse.operands import Caches, Inputs, Updated
+
+__all__ = ["Caches", "Inputs", "Updated", "attend_blocks", "score_blocks", "select_blocks", "update_blocks"]
+
+
+@operation("frequencies", "epsilon")
+def update_blocks(
+    inputs: Inputs,
+    caches: Caches,
+    starts: Int32[Array, " batch"],
+    lengths: Int32[Array, " batch"],
+    *,
+    frequencies: tuple[float, ...],
+    epsilon: float,
+    backend: Backend,
+) -> Updated:
+    """Norms and turns each head of both kinds of queries, and of the keys; and stores keys, values and raw keys.
+
+    A token that ends block b also writes `block_keys[b] = rope(gain · rms(mean of its raw keys), b · ratio)`. Tokens
+    past a sequence's length write nothing. The ring has `SLACK` spare rows, so that many tokens can be written again.
+    """
+    run = (update_gpu if backend == "gpu" else reference).update_blocks
+    return run(inputs, caches, starts, lengths, frequencies, epsilon)
+
+
+@operation()
+def score_blocks(
+    queries: Float[Array, "batch tokens heads width"],
+    counts: Int32[Array, "batch tokens"],
+    rows: Float[Array, "batch blocks width"],
+    *,
+    backend: Backend,
+) -> Float32[Array, "batch tokens blocks"]:
+    """Returns `Σₕ max(queries[h] · row, 0)` for each token's first `counts` rows, and no others."""
+    return (scores_gpu if backend == "gpu" else reference).score_blocks(queries, counts, rows)
+
+
+@jax.jit(static_argnames=("top", "backend"))
+def select_blocks(
+    queries: Float[Array, "batch tokens heads width"],
+    counts: Int32[Array, "batch tokens"],
+    rows: Float[Array, "batch blocks width"],
+    *,
+    top: int,
+    backend: Backend,
+) -> Int32[Array, "batch tokens top"]:
+    """`top_rows` of `score_blocks`, in memory that does not grow with the context."""
+    score = functools.partial(score_blocks, rows=rows, backend=backend)
+    return best_rows(score, (queries,), counts, rows=rows.shape[1], top=top, backend=backend)
+
+
+@operation("ratio")
+def attend_blocks(
+    queries: Float[Array, "batch tokens heads width"],
+    gates: Partial,  # as `Inputs.queries.x`
+    positions: Int32[Array, "batch tokens"],
+    selected: Int32[Array, "batch tokens top"],
+    keys: Rows,  # [batch, capacity, key_heads, width]
+    values: Rows,
+    *,
+    ratio: int,
+    backend: Backend,
+) -> Float[Array, "batch tokens heads width"]:
+    """Returns `σ(gate) · Σ softmax(query · key / √width) · value`. Neighbouring heads share a key head.
+
+    A token has `n = (position + 1) // ratio` complete blocks. It sees those that its first n entries of `selected`
+    name, which all differ; and the positions from `n · ratio` to its own. Rows past a sequence's last position may
+    hold anything. At position −1, the result means nothing.
+    """
+    run = (gather_gpu if backend == "gpu" else reference).attend_blocks
+    return run(queries, gates, positions, selected, keys, values, ratio)

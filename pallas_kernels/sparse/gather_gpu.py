@@ -1,0 +1,116 @@
+"""A block takes the heads of one token that share a key head, and gathers the rows that this token sees.
+
+Each warp owns a quarter of the width, so rows go straight into registers, and only partial scores pass through shared
+memory. When tokens are too few to fill the card, blocks split the keys; the gate is a factor, so each split applies
+it before they are combined. A long chunk's early positions are left to `masked_gpu`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import WIDTH_MULTIPLE, simt
+from pallas_kernels.attention.gpu import combine_splits
+from pallas_kernels.matmul import Partial
+from pallas_kernels.rows import Rows
+from pallas_kernels.rows.gpu import as_matrix, load_pairs
+from pallas_kernels.simt import THREADS, WARPS, Registers
+from pallas_kernels.sparse import masked_gpu
+from pallas_kernels.sparse.softmax import NOTHING, Softmax
+
+TILE_HEADS = 16
+TILE_KEYS = 32
+ENOUGH_BLOCKS = 264
+
+
+def attend_blocks(
+    queries: Array, gates: Partial, positions: Array, selected: Array, keys: Rows, values: Rows, ratio: int
+) -> Array:
+    (batch, tokens, heads, width), (_, capacity, key_heads, _), top = queries.shape, keys.shape, selected.shape[2]
+    if width % WIDTH_MULTIPLE or ratio.bit_count() != 1:
+        raise ValueError(f"sparse: width {width} is not a multiple of {WIDTH_MULTIPLE}, or {ratio} not a power of two")
+    total, group, shift = batch * tokens, heads // key_heads, ratio.bit_length() - 1
+    head_tiles, reach = pl.cdiv(group, TILE_HEADS), masked_gpu.reach(queries.shape, keys.shape, ratio)
+    splits = min(pl.cdiv((top + 1) * ratio - 1, TILE_KEYS), ENOUGH_BLOCKS // (total * key_heads * head_tiles))
+    splits = 1 if reach else max(splits, 1)
+    pieces, eights = np.arange(0, width // WARPS, 32), np.arange(0, TILE_KEYS, 8)
+
+    def attend(part: Array, head_tile: Array, position: Array, gates: Partial, *refs: Any) -> None:
+        queries_gmem, selected_gmem, keys_gmem, values_gmem, out_gmem, weights_gmem, scores_smem = refs
+        me, token, split = simt.thread(), lax.div(part, splits), lax.rem(part, splits)
+        key_head, column = lax.div(head_tile, head_tiles), me.warp * (width // WARPS) + me.member * 8
+        wanted_heads = me.quad + np.array([0, 8]) + lax.rem(head_tile, head_tiles) * TILE_HEADS
+        my_heads, real = simt.minimum(wanted_heads, group - 1) + key_head * group, wanted_heads < group
+
+        def blocks_of(tile: Array) -> Registers:
+            entries = me.quad + eights + tile * TILE_KEYS
+            return simt.load(selected_gmem, token, simt.minimum(entries >> shift, top - 1))[:, 0]
+
+        def load_gates() -> Registers:
+            starts = (my_heads * (2 * width) + column)[:, None]
+            return gates.load(token, starts, width + np.add.outer(pieces, [0, 4]).ravel(), width=4).reshape(2, -1, 8)
+
+        first_blocks, q = blocks_of(split), load_pairs(queries_gmem, my_heads + token * heads, column, pieces)[None]
+        early_gates = load_gates() if splits > 1 else None  # decode saves a trip to memory, and prefill registers
+        skipped = jnp.maximum(lax.div(position + 1, ratio) - top, 0) * ratio
+        count, in_blocks = position + 1 - skipped, lax.div(position + 1, ratio) * ratio - skipped
+
+        def load_rows(places: Registers) -> tuple[Registers, ...]:
+            """The only reader of the caches."""
+            rows = (places + lax.div(token, tokens) * capacity) * key_heads + key_head
+            return tuple(load_pairs(ref, rows, column, pieces) for ref in (keys_gmem, values_gmem))
+
+        def run_tile(lap: Array, carry: tuple[Softmax, Registers]) -> tuple[Softmax, Registers]:
+            (softmax, blocks), tile = carry, split + lap * splits
+            entries = me.quad + eights + tile * TILE_KEYS
+            chosen, last = blocks * ratio + (entries & (ratio - 1)), simt.minimum(entries + skipped, position)
+            k, v = load_rows(simt.where(entries < in_blocks, chosen, last))
+            blocks = blocks_of(tile + splits)
+
+            scores = simt.mma(simt.full((1, 2, len(eights), 2), 0.0), q, k).reshape(-1, 4)
+            simt.barrier()  # the last tile's scores have been read
+            simt.store(scores_smem, np.arange(len(eights)), 4 * me.id, scores)
+            simt.barrier()
+            quarters = np.arange(WARPS)[:, None] * 128
+            scores = simt.load(scores_smem, np.arange(len(eights)), 4 * (me.id & 31), quarters, width=4).sum(0)
+            seen = 2 * me.member + np.add.outer(eights, np.arange(2)).ravel() + tile * TILE_KEYS < count
+            softmax, shares = softmax.weigh(simt.where(seen, scores.reshape(2, -1) * width**-0.5, NOTHING))
+            summed = simt.mma(softmax.total, shares, simt.transpose_tiles(v).transpose(1, 0))
+            return softmax._replace(total=summed), blocks
+
+        laps = lax.div(lax.div(count + TILE_KEYS - 1, TILE_KEYS) - split + splits - 1, splits)
+        softmax, _ = lax.fori_loop(0, laps, run_tile, (Softmax.empty(width // WARPS), first_blocks))
+        shares_sum, factors = softmax.denominator(), simt.sigmoid(early_gates or load_gates())
+        out = softmax.total.reshape(2, -1, 8) * simt.reciprocal(shares_sum)[:, None, None] * factors
+        simt.store(out_gmem, (my_heads + part * heads)[:, None], column, out, pieces, mask=real[:, None])
+        log_weight = softmax.best + simt.apply(jnp.log, shares_sum)
+        simt.store(weights_gmem, part, my_heads, log_weight[:, None], mask=real & ((me.warp | me.member) < 1))
+
+    def body(block: Array, positions_gmem: jax.Ref, *refs: Any) -> None:
+        """One key head after another, so that its rows have the L2 cache to themselves."""
+        part, head_tile = lax.rem(block, total * splits), lax.div(block, total * splits)
+        position = jnp.minimum(positions_gmem[lax.div(part, splits)], capacity - 1)
+        mine = (position < 0) | (position >= reach) if reach else True
+        pl.when(mine)(functools.partial(attend, part, head_tile, position, *refs))
+
+    operands = positions.ravel(), gates, as_matrix(queries), selected.reshape(total, top)
+    shapes = ((total * splits * heads, width), jnp.bfloat16), ((total * splits, heads), jnp.float32)
+    job = simt.Job(
+        "gather_blocks",
+        key_heads * head_tiles * total * splits,
+        body,
+        (*operands, as_matrix(keys), as_matrix(values)),
+        out=tuple(jax.ShapeDtypeStruct(*shape) for shape in shapes),
+        scratch=(simt.shared(TILE_KEYS // 8, THREADS * 4, jnp.float32),),
+    )
+    [(out, log_weights)] = simt.run(job)
+    if splits > 1:
+        out = combine_splits(out, log_weights, splits)
+    if reach:
+        out = masked_gpu.attend_early(out, *operands, keys[:, :reach], values[:, :reach])
+    return out.reshape(queries.shape).astype(queries.dtype)

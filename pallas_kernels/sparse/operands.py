@@ -1,0 +1,38 @@
+"""What `update_blocks` takes and gives."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.caches import Normed
+from pallas_kernels.matmul import Partial
+from pallas_kernels.rows import Rows
+
+
+class Inputs(NamedTuple):
+    """Each is `[batch, tokens, heads · width]`, and a gain has the width of one head."""
+
+    queries: Normed  # each head's query is followed by its gate
+    keys: Normed
+    values: Partial
+    index_queries: Normed
+    raw_keys: Normed  # the indexer's: one head, which is normed after pooling
+
+
+class Caches(NamedTuple):
+    ring: Float32[Array, "batch ratio_and_slack index_width"]  # raw keys: position p has row `p mod size`
+    keys: Rows  # [batch, blocks · ratio, key_heads, width]
+    values: Rows
+    block_keys: Float[Array, "batch blocks index_width"]
+
+    @property
+    def ratio(self) -> int:
+        return self.keys.shape[1] // self.block_keys.shape[1]
+
+
+class Updated(NamedTuple):
+    """The queries have the type of the block keys."""
+
+    queries: Float[Array, "batch tokens heads width"]
+    index_queries: Float[Array, "batch tokens index_heads index_width"]
+    caches: Caches

@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.indexer.reference import score_rows
+from pallas_kernels.matmul import Partial
+from pallas_kernels.norm import inverse_rms
+from pallas_kernels.rows import Rows, decode, write
+from pallas_kernels.sparse.operands import Caches, Inputs, Updated
+
+# Each token gathers its own keys and values. So a chunk's tokens take this many turns, of at least so many each.
+TURNS, MIN_TOKENS_AT_ONCE = 256, 8
+NOTHING = -1e30  # the score of no key: finite, since padding sees none
+
+
+def _rotate_halves(x: Array, positions: Array, frequencies: tuple[float, ...]) -> Array:
+    angles = jnp.expand_dims(positions[..., None] * jnp.array(frequencies, jnp.float32), range(2, x.ndim - 1))
+    cos, sin = lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # or each head takes them again
+    first, second, rest = jnp.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+def update_blocks(
+    inputs: Inputs, caches: Caches, starts: Array, lengths: Array, frequencies: tuple[float, ...], epsilon: float
+) -> Updated:
+    raw, ratio, size, width = inputs.raw_keys.x.total(), caches.ratio, caches.ring.shape[1], caches.keys.shape[-1]
+    (batch, tokens, index_width), first, end = raw.shape, starts[:, None], (starts + lengths)[:, None]
+    positions = first + jnp.arange(tokens)
+
+    def heads(x: Partial, width: int) -> Array:
+        return x.total().reshape(batch, tokens, -1, width)
+
+    def turned(x: Array, gain: Array, positions: Array = positions) -> Array:
+        return _rotate_halves(gain * (x * inverse_rms(x, epsilon)), positions, frequencies)
+
+    blocks = first // ratio + jnp.arange(-(-tokens // ratio))  # those that the chunk may complete
+    members = (blocks[..., None] * ratio + jnp.arange(ratio)).reshape(batch, -1, 1)
+    earlier = jnp.take_along_axis(caches.ring, members % size, axis=1, mode="clip")
+    own = jnp.take_along_axis(raw, jnp.maximum(members - first[..., None], 0), axis=1, mode="clip")
+    means = jnp.where(members < first[..., None], earlier, own).reshape(batch, -1, ratio, index_width).mean(2)
+    pooled, places = turned(means, inputs.raw_keys.gain, blocks * ratio), jnp.where(positions < end, positions, -1)
+    return Updated(
+        turned(heads(inputs.queries.x, 2 * width)[..., :width], inputs.queries.gain).astype(caches.block_keys.dtype),
+        turned(heads(inputs.index_queries.x, index_width), inputs.index_queries.gain).astype(caches.block_keys.dtype),
+        Caches(
+            write(caches.ring, jnp.where((positions < end) & (positions >= end - size), positions % size, -1), raw),
+            write(caches.keys, places, turned(heads(inputs.keys.x, width), inputs.keys.gain)),
+            write(caches.values, places, heads(inputs.values, width)),
+            write(caches.block_keys, jnp.where((blocks + 1) * ratio <= end, blocks, -1), pooled),
+        ),
+    )
+
+
+def score_blocks(queries: Array, counts: Array, rows: Array) -> Array:
+    return score_rows(queries, counts, Partial.of(jnp.ones(queries.shape[:-1])), rows, counts, frequencies=())
+
+
+def attend_blocks(
+    queries: Array, gates: Partial, positions: Array, selected: Array, keys: Rows, values: Rows, ratio: int
+) -> Array:
+    (batch, tokens, heads, width), complete = queries.shape, (positions[..., None] + 1) // ratio
+    blocks = jnp.concatenate([jnp.where(jnp.arange(selected.shape[2]) < complete, selected, -1), complete], -1)
+
+    def product(formula: str, a: Array, b: Array) -> Array:
+        return jnp.einsum(formula, a.astype(b.dtype), b, precision="highest", preferred_element_type=jnp.float32)
+
+    def attend(index: Array) -> Array:
+        b, t = jnp.divmod(index, tokens)
+        places = (blocks[b, t, :, None] * ratio + jnp.arange(ratio)).ravel()
+        seen = (places >= 0) & (places <= positions[b, t])
+        places = jnp.where(seen, places, 0)
+        k, v = (jnp.where(seen[:, None, None], decode(rows[b, places], queries.dtype), 0) for rows in (keys, values))
+        scores = product("hgw,shw->hgs", queries[b, t].reshape(k.shape[1], -1, width), k) * width**-0.5
+        return product("hgs,shw->hgw", jax.nn.softmax(jnp.where(seen, scores, NOTHING)), v)
+
+    at_once = max(MIN_TOKENS_AT_ONCE, batch * tokens // TURNS)
+    out = lax.map(attend, jnp.arange(batch * tokens), batch_size=at_once).reshape(queries.shape)
+    return (out * jax.nn.sigmoid(gates.total().reshape(batch, tokens, heads, 2, width)[..., 1, :])).astype(
+        queries.dtype
+    )
