@@ -66,7 +66,7 @@ def decode(rows: Rows, dtype: DTypeLike) -> Float[Array, "*rows width"]:
     return (values * rows.scales[..., None].astype(jnp.float32)).reshape(rows.shape).astype(dtype)
 
 
-def write(rows: Rows, places: Int32[Array, "batch count"], new: Float[Array, "batch count ..."]) -> Rows:
+def write[Kind: Rows](rows: Kind, places: Int32[Array, "batch count"], new: Float[Array, "batch count ..."]) -> Kind:
     """Puts each sequence's new rows at their places, and drops those that lie outside, as −1 does."""
     index, options = (jnp.arange(len(places))[:, None], places), {"mode": "drop", "wrap_negative_indices": False}
     return jax.tree.map(lambda old, new: old.at[index].set(new, **options), rows, encode(new, rows))

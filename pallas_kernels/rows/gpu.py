@@ -15,6 +15,8 @@ from pallas_kernels.simt import Operand, Registers
 _BLOCK_BITS = BLOCK.bit_length() - 1
 _ROUNDER = 1.5 * 2**23  # a float32 of this size has units in its lowest bit
 
+type Fetched = tuple[Registers, ...]  # words; for 8-bit rows, also pairs of scales, and which of each pair is theirs
+
 
 def as_matrix(rows: Rows) -> Rows:
     """With its sequences one after another, in a type that `load_pairs` takes."""
@@ -22,16 +24,27 @@ def as_matrix(rows: Rows) -> Rows:
     return rows if isinstance(rows, Int8Rows) else rows.astype(jnp.bfloat16)
 
 
-def load_pairs(rows: Any, index: Registers, column: Registers, pieces: np.ndarray) -> Registers:
-    """`[rows, 4 · pieces]` bfloat16 pairs: the eight values from each `column + piece` on."""
+def fetch(rows: Any, index: Registers, column: Registers, pieces: np.ndarray) -> Fetched:
+    """The loads of `load_pairs`, and nothing that waits for them."""
     row = index[:, None]
     if not isinstance(rows, Int8Rows):
-        return simt.load(rows, row, column, pieces, width=8).reshape(index.shape[0], -1)
+        return (simt.load(rows, row, column, pieces, width=8),)
     refs: Any = rows
     words, block = simt.load(refs.words, row, column >> 2, pieces // 4, width=2), (column + pieces) >> _BLOCK_BITS
-    two_scales = simt.load(refs.scales, row, block & ~1, width=2)
-    scale = simt.permute_bytes(two_scales, 0, (0x1010 + 0x2222 * (block & 1))[:, None])  # in both halves
-    return scale_bytes(words, scale).reshape(index.shape[0], -1)
+    return words, simt.load(refs.scales, row, block & ~1, width=2), block & 1
+
+
+def as_pairs(fetched: Fetched) -> Registers:
+    words, *scales = fetched
+    if scales:
+        two_scales, which = scales
+        words = scale_bytes(words, simt.permute_bytes(two_scales, 0, (0x1010 + 0x2222 * which)[:, None]))
+    return words.reshape(words.shape[0], -1)
+
+
+def load_pairs(rows: Any, index: Registers, column: Registers, pieces: np.ndarray) -> Registers:
+    """`[rows, 4 · pieces]` bfloat16 pairs: the eight values from each `column + piece` on."""
+    return as_pairs(fetch(rows, index, column, pieces))
 
 
 def store_runs(rows: Any, row: Operand, columns: Registers, x: Registers, *, mask: Registers) -> None:

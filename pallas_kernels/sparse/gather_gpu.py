@@ -18,7 +18,7 @@ from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.attention.gpu import combine_splits
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import Rows
-from pallas_kernels.rows.gpu import as_matrix, load_pairs
+from pallas_kernels.rows.gpu import Fetched, as_matrix, as_pairs, fetch, load_pairs
 from pallas_kernels.simt import THREADS, WARPS, Registers
 from pallas_kernels.sparse import masked_gpu
 from pallas_kernels.sparse.softmax import NOTHING, Softmax
@@ -26,6 +26,8 @@ from pallas_kernels.sparse.softmax import NOTHING, Softmax
 TILE_HEADS = 16
 TILE_KEYS = 32
 ENOUGH_BLOCKS = 264
+
+type Carry = tuple[Softmax, Fetched, Fetched, Registers]  # and a tile's keys and values, and the next one's blocks
 
 
 def attend_blocks(
@@ -59,20 +61,25 @@ def attend_blocks(
         early_gates = load_gates() if splits > 1 else None  # decode saves a trip to memory, and prefill registers
         skipped = jnp.maximum(lax.div(position + 1, ratio) - top, 0) * ratio
         count, in_blocks = position + 1 - skipped, lax.div(position + 1, ratio) * ratio - skipped
+        laps = lax.div(lax.div(count + TILE_KEYS - 1, TILE_KEYS) - split + splits - 1, splits)
 
-        def load_rows(places: Registers) -> tuple[Registers, ...]:
-            """The only reader of the caches."""
-            rows = (places + lax.div(token, tokens) * capacity) * key_heads + key_head
-            return tuple(load_pairs(ref, rows, column, pieces) for ref in (keys_gmem, values_gmem))
-
-        def run_tile(lap: Array, carry: tuple[Softmax, Registers]) -> tuple[Softmax, Registers]:
-            (softmax, blocks), tile = carry, split + lap * splits
+        def load_rows(cache_gmem: Any, tile: Array, blocks: Registers) -> Fetched:
+            """The only reader of the caches. Entries past the count repeat the token's own row."""
             entries = me.quad + eights + tile * TILE_KEYS
-            chosen, last = blocks * ratio + (entries & (ratio - 1)), simt.minimum(entries + skipped, position)
-            k, v = load_rows(simt.where(entries < in_blocks, chosen, last))
-            blocks = blocks_of(tile + splits)
+            last = simt.minimum(entries + skipped, jnp.maximum(position, 0))
+            places = simt.where(entries < in_blocks, blocks * ratio + (entries & (ratio - 1)), last)
+            rows = (places + lax.div(token, tokens) * capacity) * key_heads + key_head
+            return fetch(cache_gmem, rows, column, pieces)
 
-            scores = simt.mma(simt.full((1, 2, len(eights), 2), 0.0), q, k).reshape(-1, 4)
+        def run_tile(lap: Array, carry: Carry) -> Carry:
+            (softmax, k, v, blocks), tile = carry, split + lap * splits
+
+            def refill(cache_gmem: Any, used: Fetched) -> Fetched:
+                """As soon as the registers are free. The branch keeps the assembler from putting the loads off."""
+                return lax.cond(lap + 1 < laps, lambda: load_rows(cache_gmem, tile + splits, blocks), lambda: used)
+
+            scores = simt.mma(simt.full((1, 2, len(eights), 2), 0.0), q, as_pairs(k)).reshape(-1, 4)
+            k = refill(keys_gmem, k)
             simt.barrier()  # the last tile's scores have been read
             simt.store(scores_smem, np.arange(len(eights)), 4 * me.id, scores)
             simt.barrier()
@@ -80,11 +87,12 @@ def attend_blocks(
             scores = simt.load(scores_smem, np.arange(len(eights)), 4 * (me.id & 31), quarters, width=4).sum(0)
             seen = 2 * me.member + np.add.outer(eights, np.arange(2)).ravel() + tile * TILE_KEYS < count
             softmax, shares = softmax.weigh(simt.where(seen, scores.reshape(2, -1) * width**-0.5, NOTHING))
-            summed = simt.mma(softmax.total, shares, simt.transpose_tiles(v).transpose(1, 0))
-            return softmax._replace(total=summed), blocks
+            summed = simt.mma(softmax.total, shares, simt.transpose_tiles(as_pairs(v)).transpose(1, 0))
+            return softmax._replace(total=summed), k, refill(values_gmem, v), blocks_of(tile + 2 * splits)
 
-        laps = lax.div(lax.div(count + TILE_KEYS - 1, TILE_KEYS) - split + splits - 1, splits)
-        softmax, _ = lax.fori_loop(0, laps, run_tile, (Softmax.empty(width // WARPS), first_blocks))
+        k, v = (load_rows(cache_gmem, split, first_blocks) for cache_gmem in (keys_gmem, values_gmem))
+        start = Softmax.empty(width // WARPS), k, v, blocks_of(split + splits)
+        softmax = lax.fori_loop(0, laps, run_tile, start)[0]
         shares_sum, factors = softmax.denominator(), simt.sigmoid(early_gates or load_gates())
         out = softmax.total.reshape(2, -1, 8) * simt.reciprocal(shares_sum)[:, None, None] * factors
         simt.store(out_gmem, (my_heads + part * heads)[:, None], column, out, pieces, mask=real[:, None])

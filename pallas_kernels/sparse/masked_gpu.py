@@ -22,7 +22,7 @@ from pallas_kernels.sparse.softmax import NOTHING, Softmax
 
 REACH = 8192  # positions
 MIN_TOKENS = 512  # fewer would not fill the card
-MAX_TILE_TOKENS = 5  # each has a flag for every block, in shared memory
+MAX_TILE_TOKENS = 5  # each has a count for every block, in shared memory
 TILE_HEADS, TILE_KEYS, RATIO, MAX_WIDTH = 16 * WARPS, 32, 4, 256
 
 
@@ -33,51 +33,55 @@ def reach(queries: tuple[int, ...], keys: tuple[int, ...], ratio: int) -> int:
     return min(REACH, capacity) if suits else 0
 
 
-def _flag_blocks(flags_smem: jax.Ref, selected_gmem: jax.Ref, tokens: Registers, positions: Registers) -> None:
-    """Sets a bfloat16 for each block that each token sees, and clears the others."""
-    me, (count, length), top = simt.thread(), flags_smem.shape, selected_gmem.shape[1]
-    rows, entries = np.arange(count)[:, None], me.id + np.arange(0, top + 1, THREADS)
+def _mark_seen(seen_smem: jax.Ref, selected_gmem: jax.Ref, tokens: Registers, positions: Registers) -> None:
+    """Writes how many keys of each block each token sees."""
+    me, (size, length), top = simt.thread(), seen_smem.shape, selected_gmem.shape[1]
+    rows, entries = np.arange(size)[:, None], me.id + np.arange(0, top + 1, THREADS)
     blocks = simt.load(selected_gmem, tokens[:, None], simt.minimum(entries, top - 1))[..., 0]
-    simt.store(flags_smem, rows, 8 * me.id, simt.full((8,), 0.0), np.arange(0, length, 8 * THREADS))
+    simt.store(seen_smem, rows, 8 * me.id, simt.full((8,), 0.0), np.arange(0, length, 8 * THREADS))
     simt.barrier()
-    complete = ((positions + 1) >> 2)[:, None]
-    unfinished = entries.equals(top) & (complete * RATIO <= positions[:, None])
-    chosen = entries < simt.minimum(complete, top)
-    simt.store(flags_smem, rows, simt.where(chosen, blocks, complete), simt.full((1,), 1.0), mask=chosen | unfinished)
+    complete, rest = ((positions + 1) >> 2)[:, None], ((positions + 1) & 3)[:, None]
+    chosen, unfinished = entries < simt.minimum(complete, top), entries.equals(top) & (rest > 0)
+    counts = simt.where(chosen, RATIO, rest).astype(jnp.float32)[..., None]
+    simt.store(seen_smem, rows, simt.where(chosen, blocks, complete), counts, mask=chosen | unfinished)
 
 
 def attend_early(
-    out: Array, positions: Array, gates: Partial, queries: Array, selected: Array, keys: Rows, values: Rows
+    out: Array, positions: Array, gates: Partial, queries: Rows, selected: Array, keys: Rows, values: Rows
 ) -> Array:
     """Fills in `out` for the tokens whose positions these keys cover. The first operands are `gather_gpu`'s."""
     (batch, capacity, key_heads, width), tokens = keys.shape, gates.shape[1]
-    heads = len(queries) // len(positions)
+    heads = queries.shape[0] // len(positions)
     group = heads // key_heads
     size = min(MAX_TILE_TOKENS, TILE_HEADS // group)
-    tiles, sixty_fours, eights = pl.cdiv(tokens, size), np.arange(0, width, 64), np.arange(0, TILE_KEYS, 8)
+    tiles, sixty_fours, evens = pl.cdiv(tokens, size), np.arange(0, width, 64), np.arange(0, 8, 2)
 
     def body(block: Array, positions_gmem: jax.Ref, gates: Partial, *refs: jax.Ref) -> None:
-        queries_gmem, selected_gmem, keys_gmem, values_gmem, out_gmem, flags_smem, keys_smem, values_smem = refs
+        queries_gmem, selected_gmem, keys_gmem, values_gmem, out_gmem, seen_smem, keys_smem, values_smem = refs
         me, key_head, number = simt.thread(), lax.rem(block, key_heads), lax.div(block, key_heads)
         sequence, first = lax.rem(number, batch), (tiles - 1 - lax.div(number, batch)) * size  # the longest start first
         tile_tokens = [jnp.minimum(first + i, tokens - 1) + sequence * tokens for i in range(size)]
         places = [lax.select(p < capacity, p, jnp.int32(-1)) for p in (positions_gmem[t] for t in tile_tokens)]
         last = functools.reduce(jnp.maximum, places)
 
+        def locate(row: Registers) -> tuple[Registers, Registers]:
+            """Which of the tile's tokens, and which head."""
+            return simt.apply(lax.div, row, group), simt.apply(lax.rem, row, group) + key_head * group
+
         # Swizzles keep a piece within its 128 bytes, and give two neighbouring quads eight different banks.
         def stage(tile: Array | int) -> None:
-            key, column, halves = me.id >> 4, 8 * (me.id & 15), np.arange(0, width, 128)[:, None]
-            rows = (simt.minimum(key + eights + tile * TILE_KEYS, last) + sequence * capacity) * key_heads + key_head
-            copies = (keys_gmem, keys_smem, 32 * (key & 1)), (values_gmem, values_smem, 2 * eights)
+            key, column, halves = 8 * me.warp + (me.quad >> 2), 8 * (me.id & 15), np.arange(0, width, 128)[:, None]
+            rows = (simt.minimum(key + evens + tile * TILE_KEYS, last) + sequence * capacity) * key_heads + key_head
+            copies = (keys_gmem, keys_smem, 32 * (key & 1)), (values_gmem, values_smem, 16 * me.warp)
             for source, target, swizzle in copies:
-                place = tile & 1, key * width + (column ^ swizzle), halves + eights * width
+                place = tile & 1, key * width + (column ^ swizzle), halves + evens * width
                 simt.copy_async(source, (rows, column, halves), target, place)
 
         def match(buffer: Array, q: Registers) -> Registers:
             scores = simt.full((1, 2, 4, 2), 0.0)
             start = (8 * (me.quad >> 1) + (me.quad & 1)) * width + 8 * me.member
             for piece in range(width // 32):
-                offsets = 2 * np.arange(4) * width + 64 * (piece // 2)
+                offsets = evens * width + 64 * (piece // 2)
                 k = simt.load(keys_smem, buffer, start + 32 * ((me.quad ^ piece) & 1), offsets, width=8)
                 scores = simt.mma(scores, q[..., 4 * piece : 4 * piece + 4], k)
             return scores.reshape(2, 8)
@@ -98,25 +102,25 @@ def attend_early(
         def _() -> None:
             stage(0)
             own_tokens, own_places = (simt.stack([simt.full((), x) for x in xs]) for xs in (tile_tokens, places))
-            _flag_blocks(flags_smem, selected_gmem, own_tokens, own_places)
-            wanted = 16 * me.warp + me.quad + np.array([0, 8])
-            row = simt.minimum(wanted, jnp.minimum(tokens - first, size) * group - 1)
-            step, head = simt.apply(lax.div, row, group), simt.apply(lax.rem, row, group) + key_head * group
-            token = step + first + sequence * tokens
-            position = simt.where(step[:, None].equals(np.arange(size)), own_places, 0).sum(1)
-            q = load_pairs(queries_gmem, token * heads + head, 8 * me.member, np.arange(0, width, 32))[None]
+            _mark_seen(seen_smem, selected_gmem, own_tokens, own_places)
+            wanted, count = 16 * me.warp + me.quad + np.array([0, 8]), jnp.minimum(tokens - first, size) * group
+            step, head = locate(simt.minimum(wanted, count - 1))
+            rows = (step + tile_tokens[0]) * heads + head
+            q = load_pairs(queries_gmem, rows, 8 * me.member, np.arange(0, width, 32))[None]
 
             def run_tile(tile: Array, softmax: Softmax) -> Softmax:
                 simt.await_copies()  # also: everyone has finished with the buffer that is filled next
                 pl.when((tile + 1) * TILE_KEYS <= last)(lambda: stage(tile + 1))
-                flags = simt.load(flags_smem, step, 2 * me.member + tile * (TILE_KEYS // RATIO), width=2)
-                ahead = (position - 8 * me.member - tile * TILE_KEYS)[:, None]
-                seen = (simt.unpack_pairs(flags)[:, np.arange(8) // RATIO] > 0.0) & (ahead >= np.arange(8))
+                counts = simt.load(seen_smem, step, 2 * me.member + tile * (TILE_KEYS // RATIO), width=2)
+                seen = (simt.unpack_pairs(counts)[..., None] > np.arange(float(RATIO))).reshape(2, 8)
                 softmax, shares = softmax.weigh(simt.where(seen, match(tile & 1, q) * width**-0.5, NOTHING))
                 return softmax._replace(total=add_values(tile & 1, softmax.total, shares))
 
             softmax = lax.fori_loop(0, lax.div(last, TILE_KEYS) + 1, run_tile, Softmax.empty(width))
-            scale, real = simt.reciprocal(softmax.denominator()), wanted.equals(row) & (position >= 0)
+            scale = simt.reciprocal(softmax.denominator())
+            real = wanted < simt.where(softmax.best.equals(NOTHING), 0, count)  # padding and late tokens saw no key
+            step, head = locate(simt.where(real, wanted, 0))  # again, for there were no registers to keep them in
+            token = step + tile_tokens[0]
             runs = softmax.total.reshape(2, -1, 8, 2).transpose(1, 0, 3, 2)
             for i, offset in enumerate(sixty_fours):
                 starts = (head * (2 * width) + 16 * me.member)[:, None]
@@ -126,8 +130,8 @@ def attend_early(
                 simt.store(out_gmem, rows, 16 * me.member, run, offset + np.array([0, 8]), mask=real[:, None])
 
     out_ref, rows = jax.new_ref(out), (as_matrix(decode(x, jnp.bfloat16)) for x in (keys, values))
-    flags = simt.shared(size, pl.cdiv(capacity // RATIO, 8 * THREADS) * 8 * THREADS, jnp.bfloat16)
-    scratch = flags, *[simt.shared(2, TILE_KEYS * width, jnp.bfloat16)] * 2
+    seen = simt.shared(size, pl.cdiv(capacity // RATIO, 8 * THREADS) * 8 * THREADS, jnp.bfloat16)
+    scratch = seen, *[simt.shared(2, TILE_KEYS * width, jnp.bfloat16)] * 2
     operands = positions, gates, queries, selected, *rows, out_ref
     simt.run(simt.Job("mask_blocks", batch * tiles * key_heads, body, operands, scratch=scratch))
     return jax.freeze(out_ref)

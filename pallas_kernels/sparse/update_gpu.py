@@ -34,7 +34,7 @@ def _columns(width: int) -> Registers:
     return RUN * (simt.thread().id & 31) + np.arange(0, width, 32 * RUN)
 
 
-def _turned(read: Read, gain_gmem: jax.Ref, table_gmem: jax.Ref, row: Registers, epsilon: float) -> Registers:
+def _turned(read: Read, gain_gmem: Any, table_gmem: jax.Ref, row: Registers, epsilon: float) -> Registers:
     """`rope(gain · rms(x))`. The other half of each pair is read again, which is quicker than asking its thread."""
     width, half = gain_gmem.shape[1], table_gmem.shape[1] // 2
     columns = _columns(width)
