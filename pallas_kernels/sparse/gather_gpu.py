@@ -120,5 +120,5 @@ def attend_blocks(
     if splits > 1:
         out = combine_splits(out, log_weights, splits)
     if reach:
-        out = masked_gpu.attend_early(out, *operands, keys[:, :reach], values[:, :reach])
+        out = masked_gpu.attend_early(out, *operands, keys, values, reach)
     return out.reshape(queries.shape).astype(queries.dtype)

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.matmul import Partial
-from pallas_kernels.rows import Rows, decode
+from pallas_kernels.rows import Int8Rows, Rows, decode
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
 from pallas_kernels.simt import THREADS, WARPS, Registers
 from pallas_kernels.sparse.softmax import NOTHING, Softmax
@@ -47,9 +47,11 @@ def _mark_seen(seen_smem: jax.Ref, selected_gmem: jax.Ref, tokens: Registers, po
 
 
 def attend_early(
-    out: Array, positions: Array, gates: Partial, queries: Rows, selected: Array, keys: Rows, values: Rows
+    out: Array, positions: Array, gates: Partial, queries: Rows, selected: Array, keys: Rows, values: Rows, end: int
 ) -> Array:
-    """Fills in `out` for the tokens whose positions these keys cover. The first operands are `gather_gpu`'s."""
+    """Fills in `out` for the tokens whose positions are below `end`. The first operands are `gather_gpu`'s."""
+    if isinstance(keys, Int8Rows):  # rows go to shared memory as they are, and many blocks read each
+        keys, values = (decode(rows[:, :end], jnp.bfloat16) for rows in (keys, values))
     (batch, capacity, key_heads, width), tokens = keys.shape, gates.shape[1]
     heads = queries.shape[0] // len(positions)
     group = heads // key_heads
@@ -61,7 +63,7 @@ def attend_early(
         me, key_head, number = simt.thread(), lax.rem(block, key_heads), lax.div(block, key_heads)
         sequence, first = lax.rem(number, batch), (tiles - 1 - lax.div(number, batch)) * size  # the longest start first
         tile_tokens = [jnp.minimum(first + i, tokens - 1) + sequence * tokens for i in range(size)]
-        places = [lax.select(p < capacity, p, jnp.int32(-1)) for p in (positions_gmem[t] for t in tile_tokens)]
+        places = [lax.select(p < end, p, jnp.int32(-1)) for p in (positions_gmem[t] for t in tile_tokens)]
         last = functools.reduce(jnp.maximum, places)
 
         def locate(row: Registers) -> tuple[Registers, Registers]:
@@ -129,9 +131,9 @@ def attend_early(
                 rows = (token * heads + head)[:, None]
                 simt.store(out_gmem, rows, 16 * me.member, run, offset + np.array([0, 8]), mask=real[:, None])
 
-    out_ref, rows = jax.new_ref(out), (as_matrix(decode(x, jnp.bfloat16)) for x in (keys, values))
-    seen = simt.shared(size, pl.cdiv(capacity // RATIO, 8 * THREADS) * 8 * THREADS, jnp.bfloat16)
+    out_ref = jax.new_ref(out)
+    seen = simt.shared(size, pl.cdiv(end // RATIO, 8 * THREADS) * 8 * THREADS, jnp.bfloat16)
     scratch = seen, *[simt.shared(2, TILE_KEYS * width, jnp.bfloat16)] * 2
-    operands = positions, gates, queries, selected, *rows, out_ref
+    operands = positions, gates, queries, selected, as_matrix(keys), as_matrix(values), out_ref
     simt.run(simt.Job("mask_blocks", batch * tiles * key_heads, body, operands, scratch=scratch))
     return jax.freeze(out_ref)

@@ -13,6 +13,10 @@ from tests.kernel_cases import FREQUENCIES, assert_near, in_8_bits, in_parts, no
 OPTIONS = {"frequencies": FREQUENCIES, "epsilon": 1e-6}
 
 
+def on_reference(operation, *args, **options):
+    return operation(*args, **options, backend="reference")
+
+
 def halves(rng, *shape):
     return normal(rng, *shape).astype(jnp.bfloat16)
 
@@ -34,7 +38,7 @@ def random_update(rng, batch, tokens, width, blocks, int8=False):
 # With float32 caches nothing is rounded. An 8-bit value may fall to the next step, which is 1/127 of its block's peak.
 @pytest.mark.parametrize(
     ("tokens", "width", "int8", "starts", "lengths"),
-    [(1, 256, True, [0, 3, 7, 22, 39, 43], [1, 1, 0, 1, 1, 1]), (21, 128, False, [0, 3, 14, 30], [4, 21, 13, 15])],
+    [(1, 256, True, [0, 3, 7, 22, 39, 43], [1, 1, 0, 1, 1, 1]), (21, 128, False, [0, 3, 30], [3, 21, 15])],
 )
 def test_update(tokens, width, int8, starts, lengths):
     """The last sequence runs past the end of its caches."""
@@ -50,16 +54,18 @@ def test_update(tokens, width, int8, starts, lengths):
         assert_near(decode(actual, jnp.float32), decode(expected, jnp.float32), tolerance)
 
 
-@pytest.mark.parametrize("backend", ["gpu", "reference"])
-def test_lowering_the_position_undoes_tokens_exactly(backend):
-    """One sequence never sees a draft. The other's steps are filled with them, from every place in a block."""
-    rng, size, start = np.random.default_rng(0), MAX_ROLLBACK + 1, 0
-    x, gains, caches = random_update(rng, 1, size, 128, 8)
-    caches = jax.tree.map(lambda y: np.concatenate([y, y]), caches)
+@pytest.mark.parametrize("run", [on_kernels, on_reference])
+def test_lowering_the_position_undoes_tokens_exactly(run):
+    """The first sequence never sees a draft. The second's steps are filled with them, from every place in a block.
+
+    The shapes are those of `test_update`, which has compiled them.
+    """
+    rng, start = np.random.default_rng(0), 0
+    x, gains, caches = random_update(rng, 1, 21, 128, 10)
+    caches = jax.tree.map(lambda y: np.repeat(y, 3, axis=0), caches)
     for kept in [1, 1, 1, 1, 3, 8, 2, 1, 6]:
-        args = inputs_of(np.tile(normal(rng, *x.shape), (2, 1, 1)), gains), caches
-        args += np.int32([start, start]), np.int32([kept, size])
-        run = on_kernels if backend == "gpu" else lambda f, *args, **options: f(*args, **options, backend=backend)
+        args = inputs_of(np.tile(normal(rng, *x.shape), (3, 1, 1)), gains), caches
+        args += np.int32([start, start, 0]), np.int32([kept, MAX_ROLLBACK + 1, 0])
         caches, start = jax.tree.map(np.asarray, run(update_blocks, *args, **OPTIONS).caches), start + kept
         for rows, count in zip(caches[1:], (start, start, start // 4), strict=True):
             np.testing.assert_array_equal(rows[1, :count], rows[0, :count])
