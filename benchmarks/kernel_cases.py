@@ -22,6 +22,7 @@ from pallas_kernels.paging.directory import TALLY_SIZE, Directory, Landed
 from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.router import route_by_score, route_by_token
 from pallas_kernels.rows import Rows, encode, row_shapes
+from pallas_kernels.sparse import Caches, Inputs, attend_blocks, masked_gpu, score_blocks, update_blocks
 
 EMBED, HIDDEN, EXPERTS, ACTIVE, HEADS, WIDTH, WINDOW, TOP, ROWS = 4096, 2048, 256, 6, 64, 512, 128, 512, 8192
 FREQUENCIES = tuple(10000 ** (-i / 32) for i in range(32))
@@ -193,6 +194,41 @@ def _on_rows(tokens: int, kv: str) -> Iterator[Case]:
     yield Case(f"indexer scores {kv}", score, score_operands, size_bytes, 2 * tokens * HEADS * ROWS * 128)
 
 
+def _sparse(tokens: int, kv: str) -> Iterator[Case]:
+    """Qwen's. A chunk that is `early` starts at position 0."""
+    context, row_bytes = 4 * ROWS, 4 * _row_bytes(256, kv)
+
+    def cache(context: int = context) -> Rows:
+        return encode(_normal(1, context, 2, 256), row_shapes(1, context, 2, 256, dtype=kv))
+
+    def normed(columns: int, width: int) -> Normed:
+        return Normed(_partial(1, tokens, columns, splits=1 if columns > 512 else 4), _floats(width))
+
+    def updated() -> tuple[Any, ...]:
+        inputs = Inputs(normed(12288, 256), normed(512, 256), normed(512, 256).x, normed(512, 128), normed(128, 128))
+        caches = Caches(_floats(1, 4 + SLACK, 128), cache(), cache(), _normal(1, ROWS, 128))
+        return inputs, caches, _positions(tokens)[:, 0], jnp.array([tokens])
+
+    def attended(start: int) -> tuple[Any, ...]:
+        positions = start + jnp.arange(tokens)[None]
+        selected = top_rows(_floats(1, tokens, ROWS), (positions + 1) // 4, top=TOP, backend="reference")
+        return _normal(1, tokens, 24, 256), normed(12288, 256).x, positions, selected, *[cache(start + tokens)] * 2
+
+    def scored() -> tuple[Any, ...]:
+        return _normal(1, tokens, 4, 128), jnp.full((1, tokens), ROWS), _normal(1, ROWS, 128)
+
+    update = functools.partial(update_blocks, frequencies=FREQUENCIES, epsilon=1e-6)
+    yield Case(f"sparse update {kv}", update, updated, 4 * tokens * 7808, 0, in_place=6 if kv == "int8" else 4)
+    long, attend = tokens >= masked_gpu.MIN_TOKENS, functools.partial(attend_blocks, ratio=4)
+    for name, start in {"late": context - tokens, "early": 0}.items():
+        seen = [min(position + 1, 4 * TOP) for position in range(start, start + tokens)]
+        if start or long:
+            operands, flops = functools.partial(attended, start), 4 * 24 * 256 * sum(seen)
+            yield Case(f"sparse attention {name} {kv}", attend, operands, seen[-1] * row_bytes, flops, int(long))
+    if kv != "int8":
+        yield Case("sparse scores", score_blocks, scored, ROWS * 256, 2 * tokens * 4 * ROWS * 128)
+
+
 def cases(tokens: int) -> Iterator[Case]:
     """Attention and the indexer are at a context of 32,768."""
     yield from (_matmul(name, *matrix, tokens) for name, matrix in MATRICES.items())
@@ -203,6 +239,7 @@ def cases(tokens: int) -> Iterator[Case]:
     yield _delta(tokens)
     yield from _on_rows(tokens, "bfloat16")
     yield from _on_rows(tokens, "int8")
+    yield from (case for kv in ("bfloat16", "int8") for case in _sparse(tokens, kv))
 
     def hyper_operands() -> tuple[Any, ...]:
         return _floats(tokens, 4, EMBED), _partial(tokens, 24, splits=16), _floats(3), _floats(24), _floats(EMBED)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 # The operations' folders.
-KERNELS = ("attention", "caches", "delta", "hyper", "indexer", "matmul", "mixer", "moe", "paging", "router")
+KERNELS = ("attention", "caches", "delta", "hyper", "indexer", "matmul", "mixer", "moe", "paging", "router", "sparse")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -179,6 +179,31 @@ def _recurrence(
     return jnp.maximum(errors.swapaxes(0, 1).reshape(-1, tokens), _worst(jax.tree.map(_error, *both))[:, None]).ravel()
 
 
+def _block_scores(reference: Reference, result: Array, rows: Array, **own: Any) -> Array:
+    return _by_token(reference, result, own, {"rows": rows}, axes=2, defined=_counted(result))
+
+
+def _block_attention(reference: Reference, result: Array, keys: Any, values: Any, **own: Any) -> Array:
+    shared = {"keys": keys, "values": values}
+    return _by_token(reference, result, own, shared, axes=2, defined=lambda own: own["positions"][..., None, None] >= 0)
+
+
+def _blocks(reference: Reference, got: Any, starts: Array, lengths: Array, **operands: Any) -> Array:
+    """Each token answers for its queries, its rows, the block that it ends, and its sequence's ring."""
+    want = reference(starts=starts, lengths=lengths, **operands) if reference else got
+    steps, ratio = jnp.arange(got.queries.shape[1]), got.caches.ratio
+    positions, sequences = starts[:, None] + steps, jnp.arange(len(starts))[:, None]
+
+    def owned(x: Any) -> list[Array]:
+        rows = [decode(cache[sequences, positions], jnp.float32) for cache in (x.caches.keys, x.caches.values)]
+        block = x.caches.block_keys[sequences, positions // ratio]
+        return [x.queries, x.index_queries, *rows, jnp.where((positions % ratio == ratio - 1)[..., None], block, 0)]
+
+    errors = _worst(jax.tree.map(functools.partial(_error, axes=2), owned(got), owned(want)))
+    ring = _error(got.caches.ring, want.caches.ring)[:, None]
+    return jnp.where(steps < lengths[:, None], jnp.maximum(errors, ring), 0).ravel()
+
+
 def _placed(reference: Reference, result: Any, **operands: Any) -> Array:
     want = reference(**operands) if reference else result
     made = jnp.arange(len(want[2]))[:, None] <= want[2][0, 0]
@@ -205,6 +230,7 @@ CONTRACTS: dict[str, Callable[..., Array]] = {
     "windowed_attention": _attention, "score_rows": _scores, "top_rows": _top, "update_caches": _caches,
     "route_by_token": _routes_by_token, "route_by_score": _routes_by_score,
     "mix_streams": _mixed, "route_by_softmax": _routes_by_softmax, "route_beside_shared": _routes_by_softmax,
+    "update_blocks": _blocks, "score_blocks": _block_scores, "attend_blocks": _block_attention,
     "place": _placed, "fetch": _fetched, "fetch_ahead": _landed,
     "gated_delta": _recurrence,
 }  # fmt: skip

@@ -27,6 +27,7 @@ from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.quant.random import SCALES, random_rows
 from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
 from pallas_kernels.simt.remote import address_of
+from pallas_kernels.sparse import Caches, Inputs, attend_blocks, masked_gpu, select_blocks, update_blocks
 
 TOKENS = (1, 127, 128, 129)
 EMBED, HEADS, WIDTH, WINDOW, ROWS, TOP, EXPERTS, ACTIVE = 256, 16, 512, 128, 160, 32, 16, 6
@@ -145,6 +146,19 @@ class _Calls:
             gate, up = (self._partial(self.tokens, EMBED) for _ in range(2))
             route_beside_shared(logits, gate, up, down, active=ACTIVE, dtype=jnp.bfloat16, backend="gpu")
 
+    def sparse(self) -> None:
+        def normed(columns: int, width: int) -> Normed:
+            return Normed(self._partial(1, self.tokens, columns), self._floats(width))
+
+        gated, key, positions = normed(24 * 512, 256), normed(512, 256), self.positions
+        inputs = Inputs(gated, key, key.x, normed(512, 128), normed(128, 128))
+        keys, values = self._halves(2, 1, 4 * ROWS, 2, 256)
+        caches = Caches(self._floats(1, 4 + SLACK, 128), keys, values, self._halves(1, ROWS, 128))
+        bounds = positions[:, 0], jnp.array([self.tokens])
+        new = update_blocks(inputs, caches, *bounds, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
+        selected = select_blocks(new.index_queries, (positions + 1) // 4, new.caches.block_keys, top=TOP, backend="gpu")
+        attend_blocks(new.queries, gated.x, positions, selected, *new.caches[1:3], ratio=4, backend="gpu")
+
 
 def _compare(kernel: str, counts: Sequence[int], device: jax.Device) -> Finding:
     checker = Checker()
@@ -164,4 +178,5 @@ def _advice(kernel: str) -> str:
 def kernel_checks(device: jax.Device, off: frozenset[str]) -> Iterator[Check]:
     for kernel in sorted({*KERNELS} - off):
         counts = {min(count, SLACK) if kernel == "caches" else count for count in TOKENS}  # it has no kernel for more
+        counts |= {masked_gpu.MIN_TOKENS} if kernel == "sparse" else set()
         yield Check(f"kernel {kernel}", functools.partial(_compare, kernel, sorted(counts), device), _advice(kernel))

@@ -14,14 +14,20 @@ from benchmarks.mixer_cases import mixer_cases
 from pallas_kernels import operation
 
 PLAIN_PRODUCTS = ("compressors", "hyper F16", "caches")  # in prefill these need no kernel
+REPEATS = (  # in decode and in prefill, these have nothing that another case lacks
+    ("sparse update bfloat16", "sparse attention late bfloat16"),
+    ("sparse update", "sparse attention early", "sparse attention late int8"),
+)
 CASES = {
     f"{case.name}, {tokens} tokens": case
     for tokens in (1, 19_968)
     for case in (*cases(tokens), *mixer_cases(tokens), *paging_cases(tokens))
     if tokens == 1 or not case.name.startswith(PLAIN_PRODUCTS)
+    if not case.name.startswith(REPEATS[tokens > 1])
 }
 # The other cases repeat these kernels, with other shapes and formats.
 IN_DECODE = "experts IQ2_XXS|route by|ratio 4 int8|attention int8|scores int8|top of 8192|hyper-connection|place|fetch"
+IN_DECODE += "|sparse scores"
 EACH_KERNEL = [name for name in CASES if re.search(f"query|({IN_DECODE}).*, 1 tokens", name)]
 
 # Instructions that every card from sm_80 on has, without their types and the sizes of their vectors.

@@ -135,6 +135,24 @@ _OFF_BY_ONE = {
         ("store: peak of half a block", "caches True", "_BLOCK_BITS - 2", "_BLOCK_BITS - 3"),
     ],
     **mixer_plantings.OFF_BY_ONE,
+    "sparse/gather_gpu.py": [
+        ("one key too many", "sparse split", "TILE_KEYS < count", "TILE_KEYS <= count"),
+        ("one entry too many from a block", "sparse split", "entries < in_blocks", "entries <= in_blocks"),
+        ("last tile not fetched", "sparse whole", "lap + 1 < laps", "lap + 2 < laps"),
+        ("first late position lost", "sparse masked", "position >= reach", "position > reach"),
+    ],
+    "sparse/masked_gpu.py": [
+        ("one key too many", "sparse masked", "> np.arange(float", ">= np.arange(float"),
+        ("tile of one key not staged", "sparse masked", "TILE_KEYS <= last", "TILE_KEYS < last"),
+        ("one head too many", "sparse masked", "real = wanted <", "real = wanted <="),
+    ],
+    "sparse/scores_gpu.py": [("one run too many", "sparse scores", "places < count", "places <= count")],
+    "sparse/update_gpu.py": [
+        ("one run too many turned", "sparse update", "near < 2 * half", "near <= 2 * half"),
+        ("block pooled early", "sparse update", "0] < length", "0] <= length"),
+        ("one block too many", "sparse update", "index < capacity", "index <= capacity"),
+        ("first raw key lost", "sparse update", "last_steps >= 0", "last_steps > 0"),
+    ],
 }  # fmt: skip
 OFF_BY_ONE = [Planting(name, file, *rest) for file, rows in _OFF_BY_ONE.items() for name, *rest in rows]
 
@@ -151,6 +169,9 @@ _WAITING = {
     "paging/place_gpu.py": "paging place",
     "simt/collective.py": "hyper",
     **mixer_plantings.WAITING,
+    "sparse/gather_gpu.py": "sparse whole",
+    "sparse/masked_gpu.py": "sparse masked",
+    "sparse/update_gpu.py": "sparse update",
 }
 
 

@@ -61,7 +61,9 @@ def altered(engine, weight, value):
 
 
 def test_a_sound_model_passes(checked):
-    assert "checked Pallas kernels (off: caches, delta, hyper, indexer, matmul, mixer, moe, paging)" in str(checked)
+    assert "checked Pallas kernels (off: caches, delta, hyper, indexer, matmul, mixer, moe, paging, sparse)" in str(
+        checked
+    )
     checked.session().prefill(TOKENS)
     assert checked._runner.checker.worst.keys() == {"attention", "router"}
 
