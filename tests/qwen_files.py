@@ -1,99 +1,67 @@
 """A tiny Qwen3.8-Flash-Next as two GGUF shards, and its logits by the plainest NumPy."""
 
+import dataclasses
 from unittest import mock
 
 import numpy as np
 
 import ds4jax
+from benchmarks.synthetic import QwenShape, qwen, writer
+from benchmarks.synthetic.blocks import chunk_bytes
+from benchmarks.synthetic.tensors import Tensor
+from benchmarks.synthetic.vocabulary import QWEN_TOKENS, byte_symbols
 from ds4jax.engine import programs
-from ds4jax.text.bpe import BYTE_OF_SYMBOL
+from pallas_kernels.quant.formats import F32
 
-ADDED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-ADDED += [f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")]
 MERGES = ["Ċ Ċ", "1 2", "a b"]
-TOKENS = [*BYTE_OF_SYMBOL, *(merge.replace(" ", "") for merge in MERGES), *ADDED]
+TOKENS = [*byte_symbols(), *(merge.replace(" ", "") for merge in MERGES), *QWEN_TOKENS.values()]
 END = TOKENS.index("<|endoftext|>")
-TEMPLATE = (
-    "{% if tools or messages[0].role == 'system' %}<|im_start|>system\n"
-    "{{ reasoning_effort ~ ' ' if enable_thinking and reasoning_effort != 'medium' else '' }}"
-    "{{ (tools or []) | map('tojson') | join }}{{ messages[0].content if messages[0].role == 'system' else '' }}"
-    "<|im_end|>\n{% endif %}{% for m in messages %}{% if m.role == 'system' %}"
-    "{{ '' if loop.first else raise_exception('a late system message') }}"
-    "{% elif m.role == 'tool' %}<|im_start|>user\n<tool_response>\n{{ m.content }}\n</tool_response><|im_end|>\n"
-    "{% elif m.role == 'user' %}<|im_start|>user\n{{ m.content }}<|im_end|>\n"
-    "{% else %}<|im_start|>assistant\n<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{{ m.content | trim }}"
-    "{% for call in m.tool_calls %}{{ '\\n' if not loop.first else '\\n\\n' if m.content else '' }}"
-    "<tool_call>\n<function={{ call.function.name }}>\n{% for key, value in call.function.arguments | items %}"
-    "<parameter={{ key }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}"
-    "</function>\n</tool_call>{% endfor %}<|im_end|>\n{% endif %}{% endfor %}"
-    "<|im_start|>assistant\n<think>\n{{ '' if enable_thinking else '\\n</think>\\n\\n' }}"
-)
-KEYS = {
-    "block_count": 2, "context_length": 1024, "full_attention_interval": 2, "expert_used_count": 2,
-    "hyper_connection.count": 2, "attention.layer_norm_rms_epsilon": 1e-6, "ssm.group_count": 2,
-    "attention.head_count": 4, "attention.head_count_kv": 2, "attention.compress_ratios": [0, 4],
-    "attention.indexer.head_count": 8, "attention.indexer.top_k": 12, "rope.dimension_count": 4, "rope.freq_base": 1e3,
-    "ple.layers": [0], "ple.ngram_size": 3, "ple.heads_per_ngram": 2, "ple.conv_kernel": 3, "ple.eos_token_id": END,
-    "ple.layer_multipliers": [23703573157769, 20109073645365, 8052911324071],
-    "ple.head_vocab_sizes": [53, 59, 61, 67], "ple.head_offsets": [0, 53, 112, 173],
-}  # fmt: skip
+SHAPE = QwenShape(
+    layers=2, interval=2, floats=1, vocab=len(TOKENS), embd=32, streams=2, mixer_rank=6, heads=4, head_dim=8,
+    rope_dim=4, index_heads=8, index_dim=8, index_top_k=12, delta_heads=4, delta_key_heads=2, delta_dim=8, experts=4,
+    experts_used=2, expert_dim=16, shared_dim=24, ngram_heads=2, ngram_rows=53, ngram_taps=3,
+)  # fmt: skip
+KEYS = {key: np.array(value).tolist() for key, value in qwen.model_keys(SHAPE).items()}
+KEYS |= {"context_length": 1024, "rope.freq_base": 1e3}
+
+
+def _values(tensors):
+    raw = {t: chunk_bytes(SHAPE, 0, t, range(t.blocks)).view(np.float32) for t in tensors}
+    return {t.name.removesuffix(".weight"): values.reshape(t.dims[::-1]) for t, values in raw.items()}
 
 
 def qwen_weights():
-    shapes = {"token_embd": (len(TOKENS), 32), "output": (len(TOKENS), 32), "per_layer_token_embd": (256, 8)}
-    for name in ("output_hc", *(f"blk.{layer}.hc_{part}" for layer in (0, 1) for part in ("attn", "ffn"))):
-        shapes |= {f"{name}_norm": (64,), f"{name}_down": (6, 64), f"{name}_up": (64, 6), f"{name}_inject": (2, 64)}
-    experts = {
-        "ffn_gate_inp": (4, 32), "ffn_gate_inp_shexp": (32,), "ffn_gate_shexp": (24, 32), "ffn_up_shexp": (24, 32),
-        "ffn_down_shexp": (32, 24), "ffn_gate_exps": (4, 16, 32), "ffn_up_exps": (4, 16, 32),
-        "ffn_down_exps": (4, 32, 16),
-    }  # fmt: skip
-    delta = {
-        "attn_qkv": (64, 32), "attn_gate": (32, 32), "ssm_beta": (4, 32), "ssm_alpha": (4, 32), "ssm_conv1d": (64, 4),
-        "ssm_a": (4,), "ssm_dt.bias": (4,), "ssm_norm": (8,), "ssm_out": (32, 32), "ple_key": (64, 32),
-        "ple_value": (32, 32), "ple_norm_key": (64,), "ple_norm_query": (64,), "ple_norm_conv": (64,),
-        "ple_conv1d": (64, 3),
-    }  # fmt: skip
-    sparse = {
-        "attn_q": (64, 32), "attn_k": (16, 32), "attn_v": (16, 32), "attn_output": (32, 32), "attn_q_norm": (8,),
-        "attn_k_norm": (8,), "indexer.q_proj": (64, 32), "indexer.k_proj": (8, 32), "indexer.q_norm": (8,),
-        "indexer.k_norm": (8,),
-    }  # fmt: skip
-    shapes |= {
-        f"blk.{i}.{name}": shape for i, own in enumerate([delta, sparse]) for name, shape in (own | experts).items()
-    }
-    rng = np.random.default_rng(0)
-    weights = {name: rng.normal("norm" in name, shape[-1] ** -0.5, shape) for name, shape in shapes.items()}
-    weights["blk.0.ssm_a"] = -np.array([0.02, 0.1, 0.5, 4])
-    return {name: values.astype(np.float32) for name, values in weights.items()}
+    """At unit gain, so that rounding stays small. The delta net's heads forget at very different rates."""
+    tensors = [
+        dataclasses.replace(t, std=t.dims[0] ** -0.5, mean=float("norm" in t.name))
+        for t in qwen.model_tensors(SHAPE, 0)
+    ]
+    return _values(tensors) | {"blk.0.ssm_a": -np.float32([0.02, 0.1, 0.5, 4])}
+
+
+def qwen_draft_weights():
+    return _values(qwen.draft_tensors(SHAPE))
 
 
 def write_qwen(folder, weights=None, keys=None):
     """Returns the shards' paths. The second holds the n-gram table."""
-    import gguf
-
-    paths = [folder / f"qwen-0000{number}-of-00002.gguf" for number in (1, 2)]
-    first, second = writers = [gguf.GGUFWriter(path, "qwen4exp") for path in paths]
+    metadata = qwen.metadata(SHAPE, 0) | {"tokenizer.ggml.tokens": TOKENS, "tokenizer.ggml.merges": MERGES}
     for key, value in (KEYS | (keys or {})).items():
-        wide = gguf.GGUFValueType.UINT64 if isinstance(value, list) else None
-        first.add_key_value(f"qwen4exp.{key}", value, gguf.GGUFValueType.get_type(value), wide)
-    first.add_tokenizer_model("gpt2")
-    first.add_token_list(TOKENS)
-    first.add_token_types([3 if token.startswith("<|") else 4 if token in ADDED else 1 for token in TOKENS])
-    first.add_token_merges(MERGES)
-    first.add_eos_token_id(TOKENS.index("<|im_end|>"))
-    first.add_chat_template(TEMPLATE)
-    for name, values in (weights or qwen_weights()).items():
-        spelt = name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight"
-        (second if name == "per_layer_token_embd" else first).add_tensor(spelt, values)
-    for number, writer in enumerate(writers):
-        writer.add_uint16("split.no", number)
-        writer.add_uint16("split.count", 2)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-    return paths
+        metadata[f"qwen4exp.{key}"] = list(np.uint64(value)) if isinstance(value, list) else value
+    return writer.write_qwen(folder / "qwen.gguf", metadata, *_content(weights or qwen_weights()), None, 1)
+
+
+def write_weights(path, weights, metadata=None):
+    """As one file. A draft head needs no keys."""
+    return writer._write(path, metadata or {}, *_content(weights), None, 1)
+
+
+def _content(weights):
+    data = {
+        Tensor(name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight", F32, values.shape[::-1]): values
+        for name, values in weights.items()
+    }
+    return list(data), lambda t, _: data[t].astype(np.float32).ravel().view(np.uint8)
 
 
 def load_unoptimised(model, **options):
@@ -178,21 +146,46 @@ def _experts(w, x):
 def _mix(w, name, streams):
     normed = rms(streams, w[f"{name}_norm"].reshape(2, 32)).ravel()
     gated = sigmoid(w[f"{name}_up"] @ silu(w[f"{name}_down"] @ normed / 2)) * normed
-    return gated.reshape(2, 32).mean(0), 2 * sigmoid(w[f"{name}_inject"] @ normed / 2)
+    return gated.reshape(2, 32).mean(0), 2 * sigmoid(w.get(f"{name}_inject", np.zeros((2, 64))) @ normed / 2)
+
+
+def _layer(w, streams, mixer):
+    x, shares = _mix(w, "hc_attn", streams)
+    streams = streams + np.outer(shares, mixer(x))
+    x, shares = _mix(w, "hc_ffn", streams)
+    return streams + np.outer(shares, _experts(w, x))
+
+
+def _within(weights, prefix):
+    return {name.removeprefix(prefix): values.astype(float) for name, values in weights.items()}
+
+
+def _streams(tokens):
+    delta, sparse = (_within(qwen_weights(), f"blk.{layer}.") for layer in (0, 1))
+    normed, mixed, cache, memory = [], [], [], np.zeros((4, 8, 8))
+    for t, token in enumerate(tokens):
+        streams = np.tile(delta["token_embd"][token], (2, 1))
+        streams += _ngrams(delta, streams, tokens[: t + 1], normed)
+        streams = _layer(delta, streams, lambda x: _delta_net(delta, x, mixed, memory))
+        yield _layer(sparse, streams, lambda x: _attention(sparse, x, cache))
 
 
 def qwen_logits(tokens):
     """In float64, a token at a time."""
-    weights, logits = {name: values.astype(float) for name, values in qwen_weights().items()}, []
-    layers = [{name.removeprefix(f"blk.{i}."): values for name, values in weights.items()} for i in (0, 1)]
-    normed, mixed, cache, memory = [], [], [], np.zeros((4, 8, 8))
-    for t, token in enumerate(tokens):
-        streams = np.tile(weights["token_embd"][token], (2, 1))
-        streams += _ngrams(layers[0], streams, tokens[: t + 1], normed)
-        for layer, w in enumerate(layers):
-            x, shares = _mix(w, "hc_attn", streams)
-            streams += np.outer(shares, _attention(w, x, cache) if layer else _delta_net(w, x, mixed, memory))
-            x, shares = _mix(w, "hc_ffn", streams)
-            streams += np.outer(shares, _experts(w, x))
-        logits.append(weights["output"] @ _mix(weights, "output_hc", streams)[0])
+    w = qwen_weights()
+    return np.array([w["output"] @ _mix(w, "output_hc", streams)[0] for streams in _streams(tokens)])
+
+
+def qwen_draft_logits(tokens, count):
+    """Of so many greedy drafts after these tokens."""
+    w, cache, logits = _within(qwen_weights() | qwen_draft_weights(), "blk.2."), [], []
+
+    def advance(streams, token):
+        e, h = rms(w["token_embd"][token], w["nextn.enorm"]), rms(streams.ravel(), w["nextn.hnorm"]).reshape(2, 32)
+        return _layer(w, np.hstack([[e, e], h]) @ w["nextn.eh_proj"].T, lambda x: _attention(w, x, cache))
+
+    *_, streams = map(advance, _streams(tokens[:-1]), tokens[1:])
+    for _ in range(count):
+        logits.append(w["output"] @ _mix(w, "nextn.hc_head", streams)[0])
+        streams = advance(streams, logits[-1].argmax())
     return np.array(logits)

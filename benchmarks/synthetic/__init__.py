@@ -1,6 +1,6 @@
-"""DeepSeek V4 models with random weights, in the real files' layout."""
+"""DeepSeek V4 and Qwen3.8-Flash-Next models with random weights, in the real files' layout."""
 
-from benchmarks.synthetic.shapes import SHAPES, Shape
+from benchmarks.synthetic.shapes import QWEN_SHAPES, SHAPES, QwenShape, Shape
 from benchmarks.synthetic.writer import write_draft, write_model
 
-__all__ = ["SHAPES", "Shape", "write_draft", "write_model"]
+__all__ = ["QWEN_SHAPES", "SHAPES", "QwenShape", "Shape", "write_draft", "write_model"]

@@ -1,4 +1,4 @@
-"""Write a synthetic DeepSeek V4 GGUF in the layout of ds4's published q2 file.
+"""Write a synthetic GGUF: DeepSeek V4 in the layout of ds4's q2 file, or Qwen3.8-Flash-Next in that of its IQ3_XXS.
 
 The weights are random but valid quant blocks, scaled so that the network is well
 conditioned. Tensor bytes depend on the seed and the shape alone.
@@ -7,6 +7,15 @@ conditioned. Tensor bytes depend on the seed and the shape alone.
     python -m benchmarks.synthetic small.gguf --shape full --alias 1    # 10.6 GB
     python -m benchmarks.synthetic full.gguf --shape full               # 86.7 GB (80.8 GiB)
     python -m benchmarks.synthetic mtp.gguf --shape full --draft        # its draft head, 3.8 GB
+
+Qwen is two shards, such as qwen-00001-of-00002.gguf. With --alias, its n-gram table is a hole in a sparse file:
+the rows are zero, and reading them never waits for the disk.
+
+    python -m benchmarks.synthetic qwen.gguf --model qwen --shape full              # 75.8 GB
+    python -m benchmarks.synthetic qwen.gguf --model qwen --shape full --alias 1    # 7.6 GB
+    python -m benchmarks.synthetic mtp.gguf --model qwen --shape full --draft       # 2.8 GB
+
+`--set layers=8` makes either shallower. `--set period=4` repeats Qwen's types every four layers, which compiles sooner.
 """
 
 import argparse
@@ -15,7 +24,7 @@ import os
 import time
 from pathlib import Path
 
-from benchmarks.synthetic import SHAPES, Shape, write_draft, write_model
+from benchmarks.synthetic import QWEN_SHAPES, SHAPES, write_draft, write_model
 
 
 def positive(text: str) -> int:
@@ -26,9 +35,6 @@ def positive(text: str) -> int:
 
 def override(text: str) -> tuple[str, int]:
     key, _, value = text.partition("=")
-    names = [field.name for field in dataclasses.fields(Shape)]
-    if key not in names:
-        raise argparse.ArgumentTypeError(f"{key!r} is not one of {', '.join(names)}")
     return key, positive(value)
 
 
@@ -37,25 +43,29 @@ def main() -> None:
         prog="python -m benchmarks.synthetic", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("output", type=Path)
+    parser.add_argument("--model", choices=["deepseek", "qwen"], default="deepseek")
     parser.add_argument("--shape", choices=SHAPES, default="tiny")
     parser.add_argument("--draft", action="store_true", help="write the draft head for this shape, not the model")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--alias", type=positive, metavar="N", help="store only N layers of routed experts")
+    parser.add_argument("--alias", type=positive, metavar="N", help="store only N layers of routed experts of a type")
     parser.add_argument("--set", type=override, nargs="+", default=[], metavar="DIM=N", help="override dimensions")
     parser.add_argument("--threads", type=positive, default=min(16, os.cpu_count() or 1))
     args = parser.parse_args()
 
-    shape = dataclasses.replace(SHAPES[args.shape], **dict(args.set))
+    shape = QWEN_SHAPES[args.shape] if args.model == "qwen" else SHAPES[args.shape]
+    if unknown := dict(args.set).keys() - vars(shape):
+        parser.error(f"argument --set: {unknown.pop()!r} is not one of {', '.join(vars(shape))}")
+    shape = dataclasses.replace(shape, **dict(args.set))
     start = time.monotonic()
     try:
         if args.draft:
-            size = write_draft(args.output, shape, args.seed, args.threads)
+            paths = write_draft(args.output, shape, args.seed, args.threads)
         else:
-            size = write_model(args.output, shape, args.seed, args.alias, args.threads)
+            paths = write_model(args.output, shape, args.seed, args.alias, args.threads)
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
-    seconds = time.monotonic() - start
-    print(f"{args.output}: {size:,} bytes in {seconds:.1f} s ({size / seconds / 1e9:.2f} GB/s)")
+    seconds, size = time.monotonic() - start, sum(512 * path.stat().st_blocks for path in paths)
+    print(f"{' and '.join(map(str, paths))}: {size:,} bytes in {seconds:.1f} s ({size / seconds / 1e9:.2f} GB/s)")
 
 
 if __name__ == "__main__":

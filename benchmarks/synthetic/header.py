@@ -3,12 +3,15 @@
 import struct
 from collections.abc import Sequence
 
+import numpy as np
+
 from benchmarks.synthetic.tensors import Tensor
 from converters.gguf_header import DEFAULT_ALIGNMENT_BYTES, MAGIC, TYPE_NAMES
 
 TYPE_IDS = {name: number for number, name in TYPE_NAMES.items()}
+INTEGER_IDS = {"uint16": 2, "int32": 5, "uint64": 10}
 
-Scalar = bool | int | float | str
+Scalar = bool | int | float | str | np.integer
 Value = Scalar | Sequence[Scalar]
 
 
@@ -21,6 +24,8 @@ def pack_scalar(value: Scalar, *, signed: bool) -> tuple[int, bytes]:
     """Returns the GGUF value type and the encoded value."""
     if isinstance(value, str):
         return 8, pack_string(value)
+    if isinstance(value, np.integer):
+        return INTEGER_IDS[value.dtype.name], value.tobytes()
     if isinstance(value, bool):
         return 7, struct.pack("<?", value)
     if isinstance(value, float):
@@ -30,7 +35,7 @@ def pack_scalar(value: Scalar, *, signed: bool) -> tuple[int, bytes]:
 
 def pack_value(value: Value) -> bytes:
     """Lone integers are u32 and array elements i32, as the usual converters write them."""
-    if isinstance(value, (bool, int, float, str)):
+    if isinstance(value, Scalar):
         value_type, data = pack_scalar(value, signed=False)
         return struct.pack("<I", value_type) + data
     items = [pack_scalar(item, signed=True) for item in value]

@@ -41,3 +41,43 @@ SHAPES = {
         out_rank=64, index_heads=8, index_top_k=32, experts=10, expert_dim=512,
     ),
 }  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class QwenShape:
+    """The defaults are Qwen3.8-Flash-Next."""
+
+    layers: int = 48
+    interval: int = 4  # One layer in so many is attention.
+    period: int = 48  # Layers so far apart have the same types, and so can share a compiled program.
+    floats: int = 0  # If not 0, every tensor is F32.
+    vocab: int = 248320
+    embd: int = 2560
+    streams: int = 4
+    mixer_rank: int = 320
+    heads: int = 24
+    key_heads: int = 2
+    head_dim: int = 256
+    rope_dim: int = 64
+    index_heads: int = 4
+    index_dim: int = 128
+    index_top_k: int = 2048
+    delta_heads: int = 48
+    delta_key_heads: int = 16
+    delta_dim: int = 128
+    experts: int = 512
+    experts_used: int = 10
+    expert_dim: int = 640
+    shared_dim: int = 640
+    ngram_heads: int = 8  # For each length of n-gram.
+    ngram_rows: int = 20_000_000  # Each head has a prime number of rows, from this on.
+    ngram_taps: int = 4
+
+
+QWEN_SHAPES = {
+    "full": QwenShape(),
+    "tiny": QwenShape(
+        layers=4, vocab=384, embd=256, mixer_rank=64, heads=4, index_top_k=64, delta_heads=6, delta_key_heads=2,
+        experts=16, experts_used=3, expert_dim=128, shared_dim=128, ngram_heads=4, ngram_rows=100,
+    ),
+}  # fmt: skip

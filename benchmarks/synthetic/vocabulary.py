@@ -1,6 +1,6 @@
-"""A made-up vocabulary with DeepSeek's special tokens."""
+"""Made-up vocabularies, with the real models' special tokens."""
 
-from converters.vocabulary import CONTROL, NORMAL, USER_DEFINED
+from converters.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED
 
 LEADING_TOKENS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"]
 # Offsets into the block of added tokens that ends the vocabulary (id 128800 on, in Flash).
@@ -13,6 +13,27 @@ CHAT_TEMPLATE = (
     "{{ '<think>' if loop.last and enable_thinking else '</think>' }}"
     "{% else %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '' }}{% endif %}"
     "{% endfor %}"
+)
+# Likewise for Qwen (id 248044 on).
+QWEN_TOKENS = {
+    0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>", 14: "<tool_call>", 15: "</tool_call>",
+    22: "<tool_response>", 23: "</tool_response>", 24: "<think>", 25: "</think>",
+}  # fmt: skip
+# The real template's turns, reasoning and calls, without its fixed instructions.
+QWEN_TEMPLATE = (
+    "{% if tools or messages[0].role == 'system' %}<|im_start|>system\n"
+    "{{ reasoning_effort ~ ' ' if enable_thinking and reasoning_effort != 'medium' else '' }}"
+    "{{ (tools or []) | map('tojson') | join }}{{ messages[0].content if messages[0].role == 'system' else '' }}"
+    "<|im_end|>\n{% endif %}{% for m in messages %}{% if m.role == 'system' %}"
+    "{{ '' if loop.first else raise_exception('a late system message') }}"
+    "{% elif m.role == 'tool' %}<|im_start|>user\n<tool_response>\n{{ m.content }}\n</tool_response><|im_end|>\n"
+    "{% elif m.role == 'user' %}<|im_start|>user\n{{ m.content }}<|im_end|>\n"
+    "{% else %}<|im_start|>assistant\n<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{{ m.content | trim }}"
+    "{% for call in m.tool_calls %}{{ '\\n' if not loop.first else '\\n\\n' if m.content else '' }}"
+    "<tool_call>\n<function={{ call.function.name }}>\n{% for key, value in call.function.arguments | items %}"
+    "<parameter={{ key }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}"
+    "</function>\n</tool_call>{% endfor %}<|im_end|>\n{% endif %}{% endfor %}"
+    "<|im_start|>assistant\n<think>\n{{ '' if enable_thinking else '\\n</think>\\n\\n' }}"
 )
 
 
@@ -46,3 +67,15 @@ def vocabulary(size: int) -> tuple[list[str], list[int], list[str]]:
     types = [CONTROL] * len(LEADING_TOKENS) + [NORMAL] * len(plain)
     types += [CONTROL if token.startswith("<｜") else USER_DEFINED for token in tail]
     return LEADING_TOKENS + plain + tail, types, [" ".join(pair) for pair in pairs]
+
+
+def qwen_vocabulary(size: int) -> tuple[list[str], list[int], list[str]]:
+    """Likewise. A small one has no padding between its added tokens."""
+    tail = [QWEN_TOKENS.get(i, f"[PAD{i}]") for i in range(276)] if size > 2048 else list(QWEN_TOKENS.values())
+    symbols = byte_symbols()
+    if (spare := size - len(symbols) - len(tail)) < 1:
+        raise ValueError(f"a vocabulary of {size} leaves no room for merges")
+    pairs = merge_pairs(spare)
+    plain = symbols + [left + right for left, right in pairs]
+    types = [CONTROL if token.startswith("<|") else USER_DEFINED if token[0] == "<" else UNUSED for token in tail]
+    return plain + tail, [NORMAL] * len(plain) + types, [" ".join(pair) for pair in pairs]

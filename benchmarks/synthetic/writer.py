@@ -1,45 +1,86 @@
-"""Writing the file, from several threads."""
+"""Writing the files, from several threads."""
 
+import collections
+import functools
 import os
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.synthetic.blocks import chunk_bytes, chunks
+import numpy as np
+
+from benchmarks.synthetic import qwen
+from benchmarks.synthetic.blocks import Bytes, chunk_bytes, chunks
 from benchmarks.synthetic.header import Value, aligned, pack_header
 from benchmarks.synthetic.metadata import metadata
-from benchmarks.synthetic.shapes import Shape
+from benchmarks.synthetic.shapes import QwenShape, Shape
 from benchmarks.synthetic.tensors import Tensor, draft_tensors, model_tensors
+from converters.architectures.qwen4exp import TABLE
+
+Content = Callable[[Tensor, range], Bytes]  # of these blocks
 
 
-def storage_name(name: str, alias: int | None) -> str:
-    """The tensor whose bytes `name` uses: with `alias`, layer i has the experts of i % alias."""
-    if alias is None or not name.endswith("_exps.weight"):
-        return name
-    _, layer, rest = name.split(".", 2)
-    return f"blk.{int(layer) % alias}.{rest}"
+def write_model(path: Path, s: Shape | QwenShape, seed: int, alias: int | None, threads: int) -> list[Path]:
+    """Returns the files written. Each appears under its name only when it is complete."""
+    content = functools.partial(chunk_bytes, s, seed)
+    if isinstance(s, QwenShape):
+        return write_qwen(path, qwen.metadata(s, seed), qwen.model_tensors(s, seed), content, alias, threads)
+    return [_write(path, metadata(s, seed), list(model_tensors(s)), content, alias, threads)]
 
 
-def write_model(path: Path, s: Shape, seed: int, alias: int | None, threads: int) -> int:
-    """Writes the file and returns its size. It appears under `path` only when complete."""
-    return _write(path, metadata(s, seed), list(model_tensors(s)), s, seed, alias, threads)
-
-
-def write_draft(path: Path, s: Shape, seed: int, threads: int) -> int:
+def write_draft(path: Path, s: Shape | QwenShape, seed: int, threads: int) -> list[Path]:
     """Likewise, the draft head for a model of this shape."""
-    keys: dict[str, Value] = {"general.name": f"Synthetic DeepSeek V4 draft head (random weights, seed {seed})"}
-    return _write(path, {"general.architecture": "deepseek4", **keys}, list(draft_tensors(s)), s, seed, None, threads)
+    keys: dict[str, Value] = {
+        "general.architecture": "qwen4exp" if isinstance(s, QwenShape) else "deepseek4",
+        "general.name": f"Synthetic draft head (random weights, seed {seed})",
+    }
+    tensors = list(qwen.draft_tensors(s) if isinstance(s, QwenShape) else draft_tensors(s))
+    return [_write(path, keys, tensors, functools.partial(chunk_bytes, s, seed), None, threads)]
+
+
+def write_qwen(
+    path: Path, keys: dict[str, Value], tensors: Sequence[Tensor], content: Content, alias: int | None, threads: int
+) -> list[Path]:
+    """As two shards, named after `path`. The second holds the n-gram table, which `alias` leaves a hole."""
+    table, paths = f"{TABLE}.weight", []
+    for index, own in enumerate([keys, {}]):
+        split: dict[str, Value] = {
+            "no": np.uint16(index),
+            "count": np.uint16(2),
+            "tensors.count": np.int32(len(tensors)),
+        }
+        own = own | {f"split.{key}": value for key, value in split.items()}
+        shard = path.with_name(f"{path.name.removesuffix('.gguf')}-{index + 1:05}-of-00002.gguf")
+        held = [t for t in tensors if (t.name == table) == index]
+        paths.append(_write(shard, own, held, content, alias, threads, holes=[table] if alias else []))
+    return paths
+
+
+def _owners(tensors: Sequence[Tensor], alias: int | None) -> dict[str, str]:
+    """Whose bytes each tensor uses: routed experts of one part and type take turns among the first `alias`."""
+    owners, alike = {t.name: t.name for t in tensors}, collections.defaultdict[object, list[str]](list)
+    for t in tensors:
+        if alias and t.name.endswith("_exps.weight"):
+            (names := alike[t.name.split(".", 2)[2], t.format]).append(t.name)
+            owners[t.name] = names[(len(names) - 1) % alias]
+    return owners
 
 
 def _write(
-    path: Path, keys: dict[str, Value], tensors: list[Tensor], s: Shape, seed: int, alias: int | None, threads: int
-) -> int:
-    stored = [t for t in tensors if storage_name(t.name, alias) == t.name]
-    offsets, end = {}, 0
+    path: Path,
+    keys: dict[str, Value],
+    tensors: Sequence[Tensor],
+    content: Content,
+    alias: int | None,
+    threads: int,
+    holes: Container[str] = (),
+) -> Path:
+    owners, offsets, end = _owners(tensors, alias), {}, 0
+    stored = [t for t in tensors if owners[t.name] == t.name]
     for t in stored:
         offsets[t.name] = end
         end += aligned(t.nbytes)
-    entries = [(t, offsets[storage_name(t.name, alias)]) for t in tensors]
-    header = pack_header(keys, entries)
+    header = pack_header(keys, [(t, offsets[owners[t.name]]) for t in tensors])
 
     partial = path.with_name(path.name + ".partial")
     try:
@@ -49,14 +90,14 @@ def _write(
 
             def write_chunk(job: tuple[Tensor, range]) -> None:
                 t, blocks = job
-                data = chunk_bytes(s, seed, t, blocks).data
+                data = content(t, blocks).data
                 at = len(header) + offsets[t.name] + blocks.start * t.format.block_bytes
                 while data:
                     written = os.pwrite(file.fileno(), data, at)
                     data, at = data[written:], at + written
 
-            list(pool.map(write_chunk, [(t, blocks) for t in stored for blocks in chunks(t)]))
+            list(pool.map(write_chunk, [(t, blocks) for t in stored if t.name not in holes for blocks in chunks(t)]))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return len(header) + end
+    return path

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from converters.architectures.expected import Expected, Role, Stored, axis_size, matrix, routed_experts
+from converters.architectures.expected import IS_DRAFT, Expected, Role, Stored, axis_size, matrix, routed_experts
 from converters.errors import Ds4jaxError
 from converters.keys import Keys, is_integer, is_positive
 from converters.limits import MAX_EXPERTS, MAX_LAYERS, MAX_TOKENS
@@ -12,7 +12,6 @@ INDEXED_RATIO = 4  # layers at this ratio have overlapping groups and an indexer
 RATIOS = (0, INDEXED_RATIO, 128)
 SQRT_SOFTPLUS = 4  # in GGUF's numbering of gating functions
 OLD_FORK_NAMES = ("hc_head_fn", "attn_kv_latent", "attn_compress_kv")
-IS_DRAFT = "is_draft_head"  # a key that `draft_config` adds, and no file has
 ADVICE = "use a GGUF from the hub repository antirez/deepseek-v4-gguf, or one that a current llama.cpp converted"
 
 

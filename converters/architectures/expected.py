@@ -7,6 +7,7 @@ from typing import NamedTuple
 from converters.stored import StoredTensor
 
 EXPERT_PARTS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+IS_DRAFT = "is_draft_head"  # a key that `draft_config` adds, and no file has
 
 Stored = Mapping[str, StoredTensor]  # by GGUF name, without `.weight`
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from converters.architectures.expected import Expected, Role, Stored, axis_size, matrix, routed_experts
+from converters.architectures.expected import IS_DRAFT, Expected, Role, Stored, axis_size, matrix, routed_experts
 from converters.keys import Keys, is_integer
 from converters.limits import MAX_EXPERTS, MAX_LAYERS, MAX_TOKENS
 
@@ -25,6 +25,7 @@ STACKED = {
 def read_config(keys: Keys, stored: Stored) -> dict[str, Any]:
     blocks = keys.integer("block_count", most=MAX_LAYERS)
     layers = keys.taken["block_count"] = blocks - keys.integer("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    keys.taken["nextn_predict_layers"] = 0  # so that reading the result again changes nothing
     keys.integer("context_length")
     embedding = {name: tensor for name, tensor in stored.items() if name != TABLE}  # whose name ends alike
     keys.integer("embedding_length", axis_size(embedding, "token_embd", 1))
@@ -46,6 +47,7 @@ def _read_delta_net(keys: Keys, stored: Stored, layers: int) -> None:
     pattern = None
     if keys.get("attention.recurrent_layers") is None:
         interval = keys.integer("full_attention_interval")
+        del keys.taken["full_attention_interval"]
         pattern = [(layer + 1) % interval > 0 for layer in range(layers)]
     keys.by_layer("attention.recurrent_layers", pattern, lambda value: type(value) is bool, "true or false")
     keys.integer("ssm.conv_kernel", axis_size(stored, ".ssm_conv1d", 1), least=2, most=MAX_TAPS)
@@ -99,17 +101,37 @@ def _read_ngrams(keys: Keys, stored: Stored, layers: int) -> None:
     integers("ple.layer_multipliers", size, 1, (2**63 - 1) // max(1, vocab - 1))
     sizes = integers("ple.head_vocab_sizes", heads, 1, MAX_TABLE_ROWS)
     needed = max(map(sum, zip(sizes, integers("ple.head_offsets", heads, 0, MAX_TABLE_ROWS), strict=True)))
-    keys.taken["ple.rows"] = max(needed, axis_size(stored, TABLE, 0) or 0)  # a table may end in unused rows
+    rows = max(needed, axis_size(stored, TABLE, 0) or 0)  # a table may end in unused rows
+    keys.integer("ple.rows", rows, least=needed, most=2 * MAX_TABLE_ROWS)
 
 
 def expected_tensors(config: Mapping[str, Any], present: Container[str]) -> Iterator[Expected]:
     vocab, embed = config["vocab_size"], config["embedding_length"]
-    yield matrix("token_embd", vocab, embed)
-    yield Expected(TABLE, (config["ple.rows"], config["embedding_length_per_layer_input"]), Role.TABLE)
+    if not config.get(IS_DRAFT):
+        yield matrix("token_embd", vocab, embed)
+        yield Expected(TABLE, (config["ple.rows"], config["embedding_length_per_layer_input"]), Role.TABLE)
     for layer in range(config["block_count"]):
         yield from _layer(config, layer)
     yield from _hyper_connection(config, "output_hc")
-    yield matrix("output", vocab, embed)
+    if config.get(IS_DRAFT):
+        yield from (Expected("enorm", (embed,)), Expected("hnorm", (config["hyper_connection.count"] * embed,)))
+        yield matrix("eh_proj", embed, 2 * embed)
+    else:
+        yield matrix("output", vocab, embed)
+
+
+def draft_config(main: Mapping[str, Any]) -> dict[str, Any]:
+    """The draft head as a model of one attention layer, with the last one's indexer and no n-grams."""
+    layers = zip(main["attention.compress_ratios"], main["attention.recurrent_layers"], strict=True)
+    ratios = [RATIOS[0], *(ratio for ratio, recurrent in layers if not recurrent)]
+    own = {"attention.compress_ratios": ratios[-1:], "attention.recurrent_layers": [False], "ple.layers": []}
+    return {**main, **own, "block_count": 1, IS_DRAFT: True}
+
+
+def draft_name(name: str, layers: int) -> str:
+    """What a file calls a tensor of that model, if the main one has so many layers."""
+    own = name.removeprefix("blk.0.")
+    return f"blk.{layers}.{own}" if own != name else f"blk.{layers}.nextn.{name.replace('output_hc', 'hc_head')}"
 
 
 def _hyper_connection(config: Mapping[str, Any], name: str) -> Iterator[Expected]:
