@@ -7,12 +7,14 @@ from pathlib import Path
 
 from converters import architectures
 from converters.architectures import qwen4exp
+from converters.architectures.expected import Stored
 from converters.errors import Ds4jaxError
 from converters.files import File
 from converters.gguf_header import Header, read_header
 from converters.keys import Keys
 from converters.limits import MAX_SHARDS
 from converters.source import SourceModel, by_name
+from converters.stored import StoredTensor
 from converters.vocabulary import gguf_vocabulary
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -49,20 +51,32 @@ def _read_shards(path: Path, stack: ExitStack, spent: collections.Counter[str], 
     return headers
 
 
+def present_tensors(path: Path, stack: ExitStack) -> Stored:
+    """Those of a GGUF, and of whichever of its other shards lie beside it."""
+    spent = collections.Counter[str]()
+    headers = [read_header(stack.enter_context(File(path)), spent)]
+    others = (shard for shard in _shard_paths(path, headers[0]) if shard != path and shard.exists())
+    headers += [read_header(stack.enter_context(File(shard)), spent) for shard in others]
+    return by_name(tensor for header in headers for tensor in header.tensors)
+
+
+def table_in(header: Header, path: Path) -> StoredTensor:
+    if not (table := by_name(header.tensors).get(qwen4exp.TABLE)):
+        raise Ds4jaxError(f"{path}: it holds no n-gram table: tensor '{qwen4exp.TABLE}.weight' is missing")
+    return table
+
+
 def open_gguf(path: Path, table_path: Path | None = None) -> SourceModel:
     """The n-gram table comes from `table_path`, if that is given."""
     with ExitStack() as stack:
         spent = collections.Counter[str]()
         apart = read_header(stack.enter_context(File(table_path)), spent) if table_path else None
-        if apart and qwen4exp.TABLE not in by_name(apart.tensors):
-            raise Ds4jaxError(f"{table_path}: it holds no n-gram table: tensor '{qwen4exp.TABLE}.weight' is missing")
+        given = {qwen4exp.TABLE: table_in(apart, table_path)} if apart and table_path else {}
         headers = _read_shards(path, stack, spent, apart)
         metadata = headers[0].metadata
         architecture = Keys(path, metadata).text("general.architecture")
         name_map = architectures.find(architecture, path)
-        stored = by_name(tensor for header in headers for tensor in header.tensors)
-        if apart:
-            stored = {**stored, qwen4exp.TABLE: by_name(apart.tensors)[qwen4exp.TABLE]}
+        stored: Stored = {**by_name(tensor for header in headers for tensor in header.tensors), **given}
         config = name_map.read_config(Keys(path, metadata, prefix=f"{architecture}."), stored)
         if name_map is qwen4exp:
             stored = qwen4exp.unstacked(config, stored)

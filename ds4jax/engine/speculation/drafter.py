@@ -19,7 +19,7 @@ class Draft(NamedTuple):
 class Drafter(Protocol):
     """Serves one answer."""
 
-    reach: int  # how many of the prompt's last positions `follow` must be shown
+    reach: int | None  # how many of the prompt's last positions `follow` must be shown; None is all
     cost: float  # of one guess, in decode steps
 
     def follow(self, hidden: Hidden, following: Int32[Array, "1 tokens"], count: Int32[Array, " 1"]) -> None:

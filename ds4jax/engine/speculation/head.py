@@ -1,4 +1,4 @@
-"""Drafts from DeepSeek's multi-token-prediction head. They stay on the device."""
+"""Drafts from a multi-token-prediction head. They stay on the device."""
 
 import functools
 from collections.abc import Callable
@@ -7,72 +7,88 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from converters import ModelFiles
+from ds4jax.engine import programs, steps
 from ds4jax.engine.sampling import Sampler
 from ds4jax.engine.speculation.drafter import Draft
 from ds4jax.engine.steps import Hidden
 from ds4jax.engine.weights import FileWeights
 from ds4jax.experts.loading import PoolPlan, resident_pool
 from ds4jax.experts.pool import Pool
-from ds4jax.models.base import Chunk, Compute, LayerState, Model, Routes
-from ds4jax.models.deepseek.draft import DraftHead
-
-GUESS_COST = 0.08  # in decode steps: one layer and the output matrix are this share of the bytes that Flash reads
+from ds4jax.models import ARCHITECTURES, DRAFT_HEADS
+from ds4jax.models.base import Chunk, Compute, LayerState, Model
 
 
 class HeadState(NamedTuple):
+    """All but the layer's `log`. This part is small, and is never donated: keeping it undoes later steps."""
+
     position: Int32[Array, " 1"]
-    layer: LayerState
+    recent: Any
     streams: Hidden  # the layer's output at the latest position
 
 
 def _advance(
-    structure: Any, leaves: list[Array], pool: Pool, state: HeadState, hidden: Hidden, following: Array, count: Array
-) -> HeadState:
+    module: programs.Flat, pool: Pool, state: HeadState, log: Any, hidden: Hidden, following: Array, count: Array
+) -> tuple[HeadState, Any]:
     chunk = Chunk(following, state.position, count)
-
-    def experts(x: Array, routes: Routes, limit: float) -> Array:
-        valid = chunk.valid[0, :, None]
-        _, out = pool.run(jnp.int32(0), x[0], jnp.where(valid, routes.experts[0], -1), limit)
-        return jnp.where(valid, (routes.weights[0, ..., None] * out).sum(1), 0)[None]
-
-    streams, layer = jax.tree.unflatten(structure, leaves)(hidden, state.layer, chunk, experts)
-    return HeadState(state.position + count, layer, jnp.where(count[0] > 0, streams[:, count - 1], state.streams))
+    layer, streams = steps.run_block(module, pool, LayerState(state.recent, log), hidden, chunk, jnp.int32(0))[1:3]
+    latest = jnp.where(count[0] > 0, streams[:, count - 1], state.streams)
+    return HeadState(state.position + count, layer.recent, latest), layer.log
 
 
-def _logits(structure: Any, leaves: list[Array], streams: Hidden) -> Float32[Array, " vocab"]:
-    return jax.tree.unflatten(structure, leaves).head(streams)[0, 0]
+def _logits(module: programs.Flat, streams: Hidden) -> Float32[Array, " vocab"]:
+    return module.module.head(streams)[0, 0]
 
 
-def head_bytes(files: ModelFiles | None) -> int:
-    """The device memory that a draft file's weights take."""
+def _state_shapes(files: ModelFiles, context: int, dtype: DTypeLike, kv: DTypeLike | None) -> LayerState:
+    return (
+        ARCHITECTURES[files.architecture].footprint(files.config, batch=1, context=context, dtype=dtype, kv=kv).state[0]
+    )
+
+
+def head_bytes(files: ModelFiles | None, context: int = 1, dtype: DTypeLike = "float32", kv: str | None = None) -> int:
+    """The device memory that a draft file's weights take, and the head's cache."""
     if files is None:
         return 0
     dense = sum(4 * rows * words for rows, words in (tensor.packed_shape for tensor in files.tensors.values()))
-    return dense + files.config["expert_count"] * files.expert_layouts[0].record_bytes
+    cache = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_state_shapes(files, context, dtype, kv).log))
+    return dense + cache + files.config["expert_count"] * files.expert_layouts[0].record_bytes
 
 
 class LoadedHead:
-    """The head with all its experts on the device, and its programs. They donate nothing: the state is small."""
+    """The head with all its experts on the device, and its programs."""
 
     def __init__(
-        self, files: ModelFiles, model: Model, compute: Compute, device: jax.Device, advance: Callable[[int], None]
+        self,
+        files: ModelFiles,
+        model: Model,
+        compute: Compute,
+        device: jax.Device,
+        advance: Callable[[int], None],
+        *,
+        context: int,
     ) -> None:
         """`advance` is told of the bytes loaded."""
-        experts = files.config["expert_count"]
+        keys, experts = files.config, files.config["expert_count"]
         plan = PoolPlan(files.expert_layouts[0], (0,), experts, slots=experts, host_slots=0)
         pool = resident_pool(files, plan, device, compute.backend, advance)
-        module = DraftHead(files.config, FileWeights(files, device, advance), compute, model)
-        leaves, structure = jax.tree.flatten(module)  # once: walking a module takes longer than running this one
-        self.advance = functools.partial(jax.jit(functools.partial(_advance, structure)), leaves, pool)
-        self.logits = functools.partial(jax.jit(functools.partial(_logits, structure)), leaves)
-        self.window, self.device = module.config.window, device
+        module = DRAFT_HEADS[files.architecture](keys, FileWeights(files, device, advance), compute, model)
+        (flat,) = programs.flatten([module])
+        # Functions of its own, so that their programs go when this head does.
+        self.advance = functools.partial(programs.program(functools.partial(_advance), donate_argnums=3), flat, pool)
+        self.logits = functools.partial(programs.program(functools.partial(_logits)), flat)
+        self.reach, self.cost, self.device = module.reach, module.cost, device
+        self._layer = _state_shapes(files, context, compute.dtype, compute.kv)
+        self._hidden = jax.eval_shape(model.embed, np.zeros((1, 1), np.int32))
 
-        layer = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), module.state_shapes(files.config, compute.dtype))
-        streams = jnp.zeros((1, 1, module.config.streams, module.config.embed), jnp.float32)
-        self.start: HeadState = jax.device_put(HeadState(jnp.zeros(1, jnp.int32), layer, streams), device)
+    def start(self) -> tuple[HeadState, Any]:
+        """An empty state, and its `log`."""
+        position: Any = jax.ShapeDtypeStruct((1,), jnp.int32)
+        shapes = HeadState(position, self._layer.recent, self._hidden), self._layer.log
+        return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=self.device), shapes)
 
 
 @jax.jit
@@ -85,15 +101,13 @@ def _extend(draft: Draft, place: int, token: Array, logits: Array, min_p: float)
 class HeadDrafter:
     """The head counts positions from where it starts to follow: its attention sees only differences of them."""
 
-    cost = GUESS_COST
-
     def __init__(self, head: LoadedHead, size: int, min_p: float) -> None:
         self._head, self._size, self._min_p = head, size, min_p
-        self._state, self.reach = head.start, head.window
+        (self._state, self._log), self.reach, self.cost = head.start(), head.reach, head.cost
         self._one = jax.device_put(np.ones(1, np.int32), head.device)
 
     def follow(self, hidden: Hidden, following: Int32[Array, "1 tokens"], count: Int32[Array, " 1"]) -> None:
-        self._state = self._head.advance(self._state, hidden, following, count)
+        self._state, self._log = self._head.advance(self._state, self._log, hidden, following, count)
 
     def propose(self, history: Int32[np.ndarray, " tokens"], sampler: Sampler, limit: int) -> Draft:
         """Draws with the model's own filters and noise, so a head that agrees with it is right at any temperature."""
@@ -103,5 +117,5 @@ class HeadDrafter:
             token, _ = sampler(logits := head.logits(state.streams))
             draft = _extend(draft, place, token, logits, self._min_p)
             if place < limit:
-                state = head.advance(state, state.streams, token, self._one)
+                state, self._log = head.advance(state, self._log, state.streams, token, self._one)
         return draft

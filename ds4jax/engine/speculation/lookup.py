@@ -23,7 +23,8 @@ def longest_match(history: Int32[np.ndarray, " tokens"]) -> tuple[int, int]:
 
 
 class LookupDrafter:
-    reach, cost = 0, 0.0
+    reach: int | None = 0
+    cost = 0.0
 
     def __init__(self, size: int, min_p: float) -> None:
         self._size, self._min_p = size, min_p

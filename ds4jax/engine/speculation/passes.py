@@ -15,6 +15,8 @@ from ds4jax.engine.speculation.drafter import Draft, Drafter
 from ds4jax.engine.speculation.pacing import Pacer
 from ds4jax.engine.steps import Hidden
 
+PROMPT_PIECE = 2048  # the most positions that a drafter is shown at once: the plan has room for that beside a chunk
+
 
 class _Pass(NamedTuple):
     """One that has been queued."""
@@ -65,10 +67,11 @@ class Speculation:
 
     def prefill(self, session: Session, sampler: Sampler, prompt: list[int]) -> None:
         self._session, self._sampler, self._prompt, start = session, sampler, prompt, 0
+        needed = 0 if self._drafter.reach is None else len(prompt) - self._drafter.reach
         for hidden, length in session._chunks(prompt):
             end = min(start + length, len(prompt) - 1)  # the last position waits for the token after it
-            for first in range(max(start, len(prompt) - self._drafter.reach), end, self._size):
-                self._follow_prompt(hidden, first - start, prompt[first + 1 : min(first + self._size, end) + 1])
+            for first in range(max(start, needed), end, piece := self._piece(hidden)):
+                self._follow_prompt(hidden, first - start, prompt[first + 1 : min(first + piece, end) + 1])
             start += length
         self._pending = jax.block_until_ready(self._first_pass(hidden, length, count=1))
 
@@ -126,10 +129,14 @@ class Speculation:
         self._drafter.follow(hidden, chosen, kept)
         return positions, _Pass(report, first, asked)
 
+    def _piece(self, hidden: Hidden) -> int:
+        """A short stretch goes in pieces of a pass's size, so that the drafter needs no further program."""
+        return min(hidden.shape[1], PROMPT_PIECE) if self._drafter.reach is None else self._size
+
     def _follow_prompt(self, hidden: Hidden, first: int, following: list[int]) -> None:
-        """In pieces of a pass's size, so that the drafter needs no further program."""
-        padded = np.pad(_row(*following), (0, self._size - len(following)))[None]
-        self._drafter.follow(_rows(hidden, first, self._size), *self._place((padded, _row(len(following)))))
+        piece = self._piece(hidden)
+        padded = np.pad(_row(*following), (0, piece - len(following)))[None]
+        self._drafter.follow(_rows(hidden, first, piece), *self._place((padded, _row(len(following)))))
 
     def _place(self, arrays: Any) -> Any:
         """A program is compiled anew if an argument comes now from the host and now from the device."""
