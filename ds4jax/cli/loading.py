@@ -19,7 +19,7 @@ from ds4jax.engine.loading import DTYPES, KV_TYPES, VRAM_RESERVE_MIB
 Context = Annotated[
     int | None, typer.Option("--ctx", "-c", min=1, help="The most tokens to hold. Default: 32,768 if there is room.")
 ]
-Mtp = Annotated[str | None, typer.Option(help="DeepSeek's draft head, a GGUF. Implies --spec 4.")]
+Mtp = Annotated[str | None, typer.Option(help="A GGUF with the model's draft head. Implies --spec 4.")]
 
 
 def _option(text: str, *names: str, check: Callable[[str, str], object] | None = None, **settings: Any) -> Any:

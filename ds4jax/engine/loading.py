@@ -90,7 +90,7 @@ def planned(
         budgets |= {
             "device_bytes": max(0, device_bytes - set_aside),
             "host_bytes": machine.free_host_bytes(),
-            "draft_bytes": head_bytes(draft),
+            "draft_bytes": head_bytes(draft, context, dtype, kv_type),
         }
         budgets["process_bytes"] = psutil.Process().memory_info().rss
         plan = make_plan(files, planned_at, context=context, platform=place.platform, **budgets)
@@ -142,7 +142,7 @@ def load(
         kv: "int8" keeps the caches that grow with the context in 8 bits; "auto" keeps them in `dtype`.
         device: "auto", "cuda" or "cpu".
         streaming: page experts in on demand even if they all fit.
-        mtp: a GGUF with DeepSeek's draft head, for speculative decoding.
+        mtp: a GGUF with the model's draft head, for speculative decoding.
         ple_gguf: the GGUF with Qwen's n-gram table, if that does not lie beside the model's other shards.
         kernels: "all", "none", those to turn off as in "-attention,-moe", or the only ones to use as in "matmul,moe".
         check: compare each kernel with its reference as the model runs, and raise at the first that differs.
@@ -189,7 +189,7 @@ def load(
         )
         weights = FileWeights(files, place, advance)
         module = ARCHITECTURES[files.architecture](files.config, weights, compute)
-        head = LoadedHead(draft, module, compute, place, advance) if draft else None
+        head = LoadedHead(draft, module, compute, place, advance, context=plan.context) if draft else None
         parts = files, tokenizer, module, pools, plan, compute, place
         engine = Engine(
             *parts, digest=weights.digest(), prefetch=prefetch, check=check, draft_head=head, tables=weights.tables
