@@ -21,25 +21,29 @@ def convert(
     *,
     quantize: str | None = None,
     link_experts: bool = False,
+    ple_gguf: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Writes a checkpoint to the folder `out`, or finishes one that the same call began.
 
-    `quantize="q8_0"` quantises the large float matrices. With `link_experts`, the routed experts stay in the source,
-    which must be a GGUF. `progress` is called with the bytes done and the bytes in all.
+    `quantize="q8_0"` quantises the large float matrices. With `link_experts`, the routed experts and any n-gram table
+    stay in the source, which must be a GGUF. `ple_gguf` holds that table, if it lies apart.
+    `progress` is called with the bytes done and the bytes in all.
     """
     if quantize is not None and (quantize := str(quantize).lower()) != "q8_0":
         raise Ds4jaxError(f"cannot quantise to {quantize!r}: the only choice is q8_0")
     if not os.fspath(out):
         raise Ds4jaxError("the output folder's path is empty")
     folder = Path(os.path.expanduser(out))
-    with contextlib.closing(open_model(source)) as original:
-        if original.tables:
-            raise Ds4jaxError(f"{original.path}: a {original.architecture} model cannot be converted; run its GGUF")
+    with contextlib.closing(open_model(source, ple_gguf)) as original:
         model = Quantized(original) if quantize else original
         link = _link(original, model, folder) if link_experts else None
         origin = _origin(original) | {"quantize": quantize, "link_experts": bool(link_experts)}
         flags = (["--quantize", quantize] if quantize else []) + (["--link-experts"] if link_experts else [])
+        if ple_gguf is not None:
+            table_path = Path(os.path.expanduser(ple_gguf))
+            flags += ["--ple-gguf", str(table_path.absolute())]
+            link = link and link | {"table": _places(table_path, folder)}
         command = shlex.join(["ds4jax", "convert", str(original.path.absolute()), str(folder.absolute()), *flags])
         try:
             with claim(folder) as lock_descriptor:
@@ -48,7 +52,7 @@ def convert(
                 if not journal.finished:
                     writer.write(origin, lock_descriptor)
                     return
-                open_model(folder).close()  # an earlier call's work may have lost files since
+                open_model(folder, ple_gguf).close()  # an earlier call's work may have lost files since
                 if progress:
                     progress(writer.total_bytes, writer.total_bytes)
         except OSError as error:
@@ -64,11 +68,15 @@ def _origin(model: ModelFiles) -> dict[str, Any]:
     return {"files": manifest.describe_files(model.files), "settings_crc32": manifest.json_checksum(settings)}
 
 
-def _link(original: ModelFiles, model: ModelFiles, folder: Path) -> dict[str, str]:
+def _link(original: ModelFiles, model: ModelFiles, folder: Path) -> manifest.Link:
     if original.path.is_dir() or original.path.suffix == ".safetensors":
         raise Ds4jaxError(f"{original.path}: experts can be linked only to a GGUF")
     if model.expert_layouts != original.expert_layouts:
         raise Ds4jaxError(f"{original.path}: its float experts cannot be both quantised and linked")
+    return _places(original.path, folder)
+
+
+def _places(path: Path, folder: Path) -> dict[str, str]:
     # The file itself is not resolved: in the hub's cache it links to a blob, whose name does not lead to other shards.
-    path = original.path.parent.resolve() / original.path.name
+    path = path.parent.resolve() / path.name
     return {"absolute": str(path), "relative": os.path.relpath(path, folder.resolve())}

@@ -43,7 +43,7 @@ def _open(source: str | os.PathLike[str], table_path: Path | None) -> ModelFiles
 
 def _open_folder(folder: Path, table_path: Path | None) -> ModelFiles:
     if (folder / MANIFEST).exists() or (folder / JOURNAL).exists():
-        return open_checkpoint(folder)
+        return open_checkpoint(folder, table_path)
     if any(folder.glob("*.safetensors")) or ((folder / CONFIG).exists() and not any(folder.glob("*.gguf"))):
         return open_safetensors(folder)
     models = {SHARD_NAME.sub(r"\1", path.name): path for path in sorted(folder.glob("*.gguf"))}

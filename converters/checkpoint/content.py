@@ -15,6 +15,10 @@ from converters.vocabulary import stored_vocabulary
 from pallas_kernels.quant import FORMATS, ExpertLayout, Format
 
 
+def _paths(link: Keys) -> tuple[str, str]:
+    return link.text("absolute"), link.text("relative")
+
+
 class Content:
     """Holds a checkpoint to the same name map as a GGUF."""
 
@@ -27,11 +31,15 @@ class Content:
 
         entries = keys.within("tensors")
         expected = [e for e in name_map.expected_tensors(self.config, entries.metadata) if e.role is not Role.EXPERTS]
-        if any(tensor.role is Role.TABLE for tensor in expected):
-            raise self._damaged(f"no checkpoint holds a {self.architecture} model")
         self.roles = {tensor.name: tensor.role for tensor in expected}
         self.tensors: dict[str, TensorInfo] = {}
+        self.tables: dict[str, tuple[TensorInfo, object]] = {}  # with a checksum
         for name, shape, role in expected:
+            if role is Role.TABLE:
+                entry = keys.within("table")
+                info = TensorInfo(self._format(entry.get("type"), name, shape[-1], role), shape)
+                self.tables[name] = info, entry.get("crc32")
+                continue
             (entry := entries.within(name)).fixed("shape", list(shape))
             self.tensors[name] = TensorInfo(self._format(entry.get("type"), name, shape[-1], role), shape)
         self.pieces = self._pieces(keys.items("pieces", dict))
@@ -43,8 +51,10 @@ class Content:
         self.expert_checksums: list[list[int]] = [layer["crc32"] for layer in layers]
 
         self.link: tuple[str, str] | None = None  # the absolute path and the relative
+        self.table_link: tuple[str, str] | None = None
         if keys.get("link") is not None:
-            self.link = keys.within("link").text("absolute"), keys.within("link").text("relative")
+            self.link = _paths(link := keys.within("link"))
+            self.table_link = None if link.get("table") is None else _paths(link.within("table"))
             self.linked_sizes_bytes = [file.get("size_bytes") for file in keys.within("origin").items("files", dict)]
 
     def _damaged(self, cause: str) -> Ds4jaxError:

@@ -15,6 +15,7 @@ from converters.checkpoint.manifest import (
     JOURNAL,
     LOCK,
     MANIFEST,
+    TABLE_FILE,
     is_sealed,
     json_checksum,
     read_manifest,
@@ -37,7 +38,9 @@ def claim(folder: Path) -> Iterator[int]:
     if names and not names & {MANIFEST, JOURNAL}:
         raise Ds4jaxError(f"{folder}: the folder holds other files; name a new or empty one")
     # Writing through a link would change files elsewhere, and opening a pipe would wait for ever.
-    for path in (folder / name for name in (LOCK, DRAFT, *(() if MANIFEST in names else ("dense", "experts")))):
+    for path in (
+        folder / name for name in (LOCK, DRAFT, *(() if MANIFEST in names else ("dense", "experts", TABLE_FILE)))
+    ):
         if path.is_symlink() or (path.exists() and not path.is_file() and not path.is_dir()):
             raise Ds4jaxError(f"{path}: a conversion does not write to a link or a special file; delete it")
     with (folder / LOCK).open("ab") as lock:

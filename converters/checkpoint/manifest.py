@@ -14,14 +14,19 @@ from converters.files import File, read_json
 from converters.keys import Keys, is_integer
 from converters.limits import LARGE_TEXT_BYTES
 from converters.model import ModelFiles
+from converters.stored import StoredTensor
 from pallas_kernels.quant import ExpertLayout
 
 FORMAT_VERSION = 1
 MANIFEST = "ds4jax-manifest.json"  # written last: a folder that has it is complete
 JOURNAL = "ds4jax-unfinished.json"
 LOCK = ".ds4jax-lock"
+TABLE_FILE = "table.bin"  # the n-gram table's rows, as a GGUF has them
 RECORD_ALIGNMENT_BYTES = 4096
+TABLE_SAMPLE_BYTES = 1 << 16
 REMEDY = "delete the checkpoint and convert again"
+
+Link = dict[str, Any]  # a GGUF's absolute and relative path; and as `table`, those of a table that lies apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +61,13 @@ def checksum(data: np.ndarray) -> int:
     return zlib.crc32(data.data)
 
 
+def table_checksum(table: StoredTensor) -> int:
+    """Of its start alone, which tells one table from another. Rows are read too few at a time to be checked."""
+    return zlib.crc32(
+        table.file.read(table.offset_bytes, min(TABLE_SAMPLE_BYTES, table.end_bytes - table.offset_bytes))
+    )
+
+
 def are_checksums(value: object, count: int) -> bool:
     return isinstance(value, list) and len(value) == count and all(is_integer(crc, most=2**32 - 1) for crc in value)
 
@@ -83,7 +95,7 @@ def build_manifest(
     origin: dict[str, Any],
     piece_checksums: dict[Piece, int],
     expert_checksums: list[list[int]],
-    link: dict[str, str] | None,
+    link: Link | None,
 ) -> dict[str, Any]:
     content = {
         "architecture": model.architecture,
@@ -98,6 +110,8 @@ def build_manifest(
         "link": link,
         "origin": origin,
     }
+    for table in model.tables.values():
+        content["table"] = {"type": table.type, "crc32": table_checksum(table)}
     return {"format_version": FORMAT_VERSION, "crc32": json_checksum(content), "content": content}
 
 

@@ -16,26 +16,28 @@ from converters.checkpoint.journal import resuming_command
 from converters.checkpoint.manifest import MANIFEST, REMEDY
 from converters.errors import Ds4jaxError
 from converters.files import File
-from converters.gguf_model import open_gguf
+from converters.gguf_header import read_header
+from converters.gguf_model import open_gguf, table_in
 from converters.model import ModelFiles, TensorInfo, naming_expert
 from converters.source import check_expert_ids
+from converters.stored import StoredTensor
 
 
-def open_checkpoint(folder: Path) -> ModelFiles:
+def open_checkpoint(folder: Path, table_path: Path | None = None) -> ModelFiles:
+    """The n-gram table comes from the GGUF at `table_path`, if that is given."""
     if not (folder / MANIFEST).exists():
         raise Ds4jaxError(f"{folder}: the conversion is unfinished; resume it with: {resuming_command(folder)}")
     with ExitStack() as stack:
-        return Checkpoint(folder, Content(folder / MANIFEST, manifest.read_manifest(folder)), stack)
+        return Checkpoint(folder, Content(folder / MANIFEST, manifest.read_manifest(folder)), table_path, stack)
 
 
 class Checkpoint:
-    """`ModelFiles` over a checkpoint. Every read is compared with the checksum taken at conversion."""
+    """`ModelFiles` over a checkpoint. Every read but a table's is compared with the checksum taken at conversion."""
 
-    def __init__(self, folder: Path, content: Content, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, content: Content, table_path: Path | None, stack: ExitStack) -> None:
         self.path, self.architecture, self.vocabulary = folder, content.architecture, content.vocabulary
         self.config: Mapping[str, Any] = content.config
         self.tensors: Mapping[str, TensorInfo] = content.tensors
-        self.tables: Stored = {}
         self.expert_layouts, self._expert_checksums = content.expert_layouts, content.expert_checksums
         self.files: Sequence[File] = [stack.enter_context(File(folder / MANIFEST))]
         self._pieces, self._roles = content.pieces, content.roles
@@ -46,9 +48,12 @@ class Checkpoint:
 
         self._linked: ModelFiles | None = None
         if content.link:
-            self._open_link(*content.link, content.linked_sizes_bytes, stack)
+            self._open_link(content, table_path if content.tables else None, stack)
         else:
             self._open_store(stack)
+        self.tables: Stored = {
+            name: self._open_table(name, info, crc, table_path, stack) for name, (info, crc) in content.tables.items()
+        }
         self._stack = stack.pop_all()
 
     def _open_store(self, stack: ExitStack) -> None:
@@ -58,15 +63,40 @@ class Checkpoint:
             file.require(self.config["expert_count"] * manifest.record_stride_bytes(layout), f"layer {layer}")
             self._store.append(file)
 
-    def _open_link(self, absolute: str, relative: str, sizes_bytes: list[Any], stack: ExitStack) -> None:
-        places = [Path(absolute), Path(os.path.normpath(self.path.resolve() / relative))]
+    def _open_table(
+        self, name: str, info: TensorInfo, crc: object, path: Path | None, stack: ExitStack
+    ) -> StoredTensor:
+        if self._linked:
+            table = self._linked.tables[name]
+        else:
+            file = stack.enter_context(File(path or self.path / manifest.TABLE_FILE))
+            table = (
+                table_in(read_header(file), path) if path else StoredTensor(name, file, 0, info.format.name, info.shape)
+            )
+        table.check_extent()
+        if (table.format, table.shape) != (info.format, info.shape) or manifest.table_checksum(table) != crc:
+            raise Ds4jaxError(
+                f"{table.file.path}: it is damaged, or not the n-gram table that {self.path} was made with"
+            )
+        return table
+
+    def _find(self, link: tuple[str, str], what: str) -> Path:
+        places = [Path(link[0]), Path(os.path.normpath(self.path.resolve() / link[1]))]
         if not (path := next(filter(Path.exists, places), None)):
-            raise Ds4jaxError(f"{places[0]}: no such file; it holds the experts of {self.path}, so put it back")
-        self._linked = linked = open_gguf(path)
+            raise Ds4jaxError(f"{places[0]}: no such file; it holds the {what} of {self.path}, so put it back")
+        return path
+
+    def _open_link(self, content: Content, table_path: Path | None, stack: ExitStack) -> None:
+        assert content.link
+        path = self._find(content.link, "experts")
+        if content.table_link and not table_path:
+            table_path = self._find(content.table_link, "n-gram table")
+        self._linked = linked = open_gguf(path, table_path)
         stack.callback(linked.close)
-        sizes = [file.size_bytes for file in linked.files]
+        # The table may have moved to another file since, and has a check of its own.
+        sizes = [file.size_bytes for file in linked.files if file.path != table_path]
         same = linked.expert_layouts == self.expert_layouts and linked.config == self.config
-        if not same or sizes != sizes_bytes:
+        if not same or any(size not in content.linked_sizes_bytes for size in sizes):
             raise Ds4jaxError(f"{path}: the file has changed since {self.path} was linked to it; {REMEDY}")
         # Another release can have the same size and settings. Its very first expert gives it away.
         self.read_expert(0, 0, np.empty(self.expert_layouts[0].record_words, np.int32))

@@ -11,11 +11,12 @@ import numpy as np
 
 from converters.checkpoint import manifest, orbax_process
 from converters.checkpoint.journal import Journal, sync
-from converters.checkpoint.manifest import Piece
+from converters.checkpoint.manifest import Link, Piece
 from converters.errors import Ds4jaxError
 from converters.model import ModelFiles, TensorInfo
 
 ITEM_BYTES = 128 << 20  # of one Orbax checkpoint, which is whole in memory while it is saved
+STRETCH_BYTES, COPY_BYTES = 1 << 30, 32 << 20  # of the n-gram table: one part of the journal, and one read
 
 Progress = Callable[[int, int], None]
 
@@ -38,10 +39,10 @@ def plan_items(tensors: Mapping[str, TensorInfo]) -> dict[str, list[Piece]]:
 
 
 class Writer:
-    """Writes whatever `journal` does not yet record. With `link`, experts are checksummed and not copied."""
+    """Writes whatever `journal` does not yet record. With `link`, experts and the table are not copied."""
 
     def __init__(
-        self, model: ModelFiles, folder: Path, journal: Journal, link: dict[str, str] | None, progress: Progress
+        self, model: ModelFiles, folder: Path, journal: Journal, link: Link | None, progress: Progress
     ) -> None:
         self._model, self._folder, self._journal, self._link, self._progress = model, folder, journal, link, progress
         self._items = plan_items(model.tensors)
@@ -50,6 +51,12 @@ class Writer:
             part: model.config["expert_count"] * manifest.record_stride_bytes(model.expert_layouts[layer])
             for part, layer in self._layers.items()
         }
+        self._table = None if link else next(iter(model.tables.values()), None)
+        table = range(self._table.end_bytes - self._table.offset_bytes if self._table else 0)
+        self._stretches = {
+            f"{manifest.TABLE_FILE}:{at}": table[at : at + STRETCH_BYTES] for at in table[::STRETCH_BYTES]
+        }
+        self._sizes_bytes |= {part: len(stretch) for part, stretch in self._stretches.items()}
         self.total_bytes, self._done_bytes = sum(self._sizes_bytes.values()), 0
 
     def write(self, origin: dict[str, Any], lock_descriptor: int) -> None:
@@ -61,6 +68,9 @@ class Writer:
                 self._journal.record(item, self._write_item(item, save))
         for part in filter(self._layers.__contains__, pending):
             self._journal.record(part, self._write_experts(part))
+        for part in filter(self._stretches.__contains__, pending):
+            self._write_stretch(self._stretches[part])
+            self._journal.record(part, [])
 
         checksums = self._journal.checksums
         pieces = {p: crc for item in self._items for p, crc in zip(self._items[item], checksums[item], strict=True)}
@@ -81,10 +91,15 @@ class Writer:
         return {} if self._link else {self._folder / part: self._sizes_bytes[part]}
 
     def _recorded(self, part: str) -> bool:
+        if part in self._stretches:
+            return part in self._journal.checksums
         count = len(self._items[part]) if part in self._items else self._model.config["expert_count"]
         return manifest.are_checksums(self._journal.checksums.get(part), count)
 
     def _intact(self, part: str) -> bool:
+        if part in self._stretches:
+            path = self._folder / manifest.TABLE_FILE
+            return path.is_file() and path.stat().st_size >= self._stretches[part].stop
         return all(path.is_file() and path.stat().st_size == size for path, size in self._files(part).items())
 
     def _make_room(self, pending: list[str]) -> None:
@@ -134,3 +149,14 @@ class Writer:
             sync(path)
             sync(path.parent)
         return checksums
+
+    def _write_stretch(self, stretch: range) -> None:
+        assert self._table
+        (path := self._folder / manifest.TABLE_FILE).touch()
+        with path.open("r+b") as file:
+            file.seek(stretch.start)
+            for at in stretch[::COPY_BYTES]:
+                data = self._table.file.read(self._table.offset_bytes + at, min(COPY_BYTES, stretch.stop - at))
+                self._advance(file.write(data))
+        sync(path)
+        sync(self._folder)

@@ -105,14 +105,17 @@ def convert(
     source: Annotated[str, typer.Argument(help="A GGUF file (any shard), safetensors folder or hub id.")],
     out: Annotated[str, typer.Argument(help="The checkpoint's folder.")],
     quantize: Annotated[str | None, typer.Option(help="q8_0 stores float matrices in 8 bits.")] = None,
-    link_experts: Annotated[bool, typer.Option("--link-experts", help="Leave the experts in the GGUF.")] = False,
+    link_experts: Annotated[
+        bool, typer.Option("--link-experts", help="Leave the experts, and any n-gram table, in the GGUF.")
+    ] = False,
+    ple_gguf: Annotated[str | None, typer.Option(help="The GGUF with Qwen's n-gram table, if it lies apart.")] = None,
 ) -> None:
     """Write a checkpoint. If it is stopped, the same command resumes."""
     if quantize is not None and quantize.lower() != "q8_0":
         raise UsageError(f"--quantize must be 'q8_0', not {quantize!r}")
     start = time.perf_counter()
     with progress_bar("converting") as progress:
-        ds4jax.convert(source, out, quantize=quantize, link_experts=link_experts, progress=progress)
+        ds4jax.convert(source, out, quantize=quantize, link_experts=link_experts, ple_gguf=ple_gguf, progress=progress)
     say(f"converting: 100%, wrote {out} in {time.perf_counter() - start:.1f} s")
 
 

@@ -11,7 +11,16 @@ from ds4jax.engine.batching.scheduler import Scheduler
 from ds4jax.engine.sampling import Filters
 from pallas_kernels.delta.rule import SPAN, delta_rule
 from tests.engine.test_scheduler import Client
-from tests.qwen_files import END, load_unoptimised, qwen_logits, qwen_weights, write_qwen
+from tests.qwen_files import (
+    END,
+    load_unoptimised,
+    qwen_draft_weights,
+    qwen_logits,
+    qwen_weights,
+    write_qwen,
+    write_weights,
+)
+from tests.reliability.subjects import quick_convert
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 TOKENS[5] = TOKENS[31] = TOKENS[32] = TOKENS[269] = END
@@ -26,7 +35,8 @@ def shards(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(shards):
-    return load_unoptimised(shards[0], ple_gguf=shards[1], context=301, prefill_chunk=32, parallel=2)
+    draft = write_weights(shards[0].with_name("draft.gguf"), qwen_draft_weights())
+    return load_unoptimised(shards[0], ple_gguf=shards[1], mtp=draft, context=301, prefill_chunk=32, parallel=2)
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +111,10 @@ def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want)
     close(session.decode(TOKENS[9]), want[9])
 
 
-def test_8_bit_caches(shards, want):
+def test_8_bit_caches_with_experts_streamed_from_a_checkpoint(shards, want, tmp_path):
     """A row is off by under 1%, and the indexer's keys stay exact."""
-    engine = load_unoptimised(shards[0], ple_gguf=shards[1], context=32, kv="int8", expert_cache=1)
+    quick_convert(shards[0], tmp_path, ple_gguf=shards[1])
+    engine = load_unoptimised(tmp_path, context=32, kv="int8", expert_cache=1)
     error = np.linalg.norm(engine.logits(TOKENS[:32]) - want[:32], axis=1) / np.linalg.norm(want[:32], axis=1)
     assert 1e-4 < np.median(error) < 0.01
 
@@ -127,8 +138,7 @@ def test_what_does_not_work_is_refused(engine, shards, tiny_granite, tmp_path):
     whole = write_qwen(tmp_path)[0]
     for call, message in [
         (lambda: engine.generate("a", spec=4), "spec must be 0: a qwen4exp model cannot take back"),
-        (lambda: ds4jax.load(whole, mtp=whole), "a draft head needs a deepseek4 model"),
-        (lambda: ds4jax.convert(whole, tmp_path / "out"), "a qwen4exp model cannot be converted"),
+        (lambda: ds4jax.load(whole, mtp=whole), "not a whole MTP draft head"),
         (lambda: ds4jax.load(shards[0]), "no such file; it is shard 2 of 2"),
         (lambda: ds4jax.load(whole, ple_gguf=whole), "it holds no n-gram table"),
         (lambda: ds4jax.load(whole, ple_gguf=tmp_path / "absent"), "absent: no such file"),
@@ -136,7 +146,6 @@ def test_what_does_not_work_is_refused(engine, shards, tiny_granite, tmp_path):
     ]:
         with pytest.raises(Ds4jaxError, match=message):
             call()
-    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
