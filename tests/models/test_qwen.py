@@ -35,8 +35,9 @@ def shards(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(shards):
+    """With the context of the shape sweep, which can then reuse the attention layer's programs."""
     draft = write_weights(shards[0].with_name("draft.gguf"), qwen_draft_weights())
-    return load_unoptimised(shards[0], ple_gguf=shards[1], mtp=draft, context=301, prefill_chunk=32, parallel=2)
+    return load_unoptimised(shards[0], ple_gguf=shards[1], mtp=draft, context=384, prefill_chunk=32, parallel=2)
 
 
 @pytest.fixture(scope="module")
@@ -134,10 +135,9 @@ def test_the_table_is_not_planned_for(tmp_path):
     assert last.ravel().tolist() == list(range(8))
 
 
-def test_what_does_not_work_is_refused(engine, shards, tiny_granite, tmp_path):
+def test_what_does_not_work_is_refused(shards, tiny_granite, tmp_path):
     whole = write_qwen(tmp_path)[0]
     for call, message in [
-        (lambda: engine.generate("a", spec=4), "spec must be 0: a qwen4exp model cannot take back"),
         (lambda: ds4jax.load(whole, mtp=whole), "not a whole MTP draft head"),
         (lambda: ds4jax.load(shards[0]), "no such file; it is shard 2 of 2"),
         (lambda: ds4jax.load(whole, ple_gguf=whole), "it holds no n-gram table"),

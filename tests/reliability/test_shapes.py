@@ -1,6 +1,7 @@
 """However a prompt is cut and padded, it gives the logits of token-by-token decoding, and leaves the same state."""
 
 import contextlib
+import functools
 import queue
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from ds4jax.engine.snapshots.pages import PAGE_TOKENS
 from ds4jax.models.base import MAX_ROLLBACK
 from ds4jax.models.granite.attention import SPAN
 from tests.model_files import rewrite_gguf, write_deepseek
+from tests.qwen_files import load_unoptimised, qwen_weights, write_qwen
 
 CONTEXT, CHUNK, WINDOW, TOP = 384, 128, 128, 32
 SHAPE = {"layers": 3, "hash_layers": 2, "lead_ratio": 128, "heads": 2, "head_dim": 128, "index_heads": 8}
@@ -26,6 +28,9 @@ TOKENS = np.random.default_rng(0).integers(3, 320, CONTEXT)
 # Where a group ends, a ring wraps, the indexer begins to select, and a chunk, a span or a page is full.
 EDGES = {4, 8, 16, WINDOW, WINDOW + MAX_ROLLBACK + 1, 4 * (TOP + 1), *CHUNK_SIZES[:2], SPAN, PAGE_TOKENS}
 SIDES = sorted({edge + step for edge in EDGES for step in (-1, 0, 1)})
+# Qwen's rings are short, its indexer selects from 16 tokens on, and the delta rule has spans of 64.
+QWEN_SIDES = [3, 4, 5, 15, 16, 17, 63, 64, 65, PAGE_TOKENS]
+LENGTHS = {"deepseek_file": range(1, 301), "tiny_granite": SIDES, "qwen_file": {*range(1, 21), *QWEN_SIDES, *SIDES}}
 
 
 def assert_close(got, want, where):
@@ -41,16 +46,30 @@ def deepseek_file(tmp_path_factory):
     return rewrite_gguf(plain, folder / "wide.gguf", retype={"*_tid2eid.weight": None, "*": "F32"})[0]
 
 
-@pytest.fixture(scope="module", params=["deepseek_file", "tiny_granite"])
+@pytest.fixture(scope="module")
+def qwen_file(tmp_path_factory):
+    """Padding is token 0, whose embedding is NaN. The commonest token ends n-grams."""
+    weights = qwen_weights()
+    weights |= {name: np.resize(weights[name], (320, 32)) for name in ("token_embd", "output")}
+    weights["token_embd"][0] = np.nan
+    keys = {"ple.eos_token_id": int(np.bincount(TOKENS).argmax())}
+    return write_qwen(tmp_path_factory.mktemp("shapes"), weights, keys)[0]
+
+
+@pytest.fixture(scope="module", params=LENGTHS)
 def model(request):
     """Every cache row is NaN until it is written."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine_module, "_unwritten", lambda like, _: jnp.full(like.shape, jnp.nan, like.dtype))
         path = request.getfixturevalue(request.param)
-        engine = ds4jax.load(path, context=CONTEXT, prefill_chunk=CHUNK, parallel=2, dtype="float32")
+        qwen = request.param == "qwen_file"
+        load = load_unoptimised if qwen else functools.partial(ds4jax.load, dtype="float32")
+        engine = load(path, context=CONTEXT, prefill_chunk=CHUNK, parallel=2)
         session = engine.session()
         logits = np.stack([session.decode(token) for token in TOKENS])
-        yield SimpleNamespace(engine=engine, logits=logits, compresses=request.param == "deepseek_file")
+        yield SimpleNamespace(
+            engine=engine, logits=logits, lengths=LENGTHS[request.param], sides=QWEN_SIDES if qwen else SIDES
+        )
 
 
 def check_from(model, session, length):
@@ -62,15 +81,15 @@ def check_from(model, session, length):
 
 
 def test_every_length_from_an_empty_state(model):
-    for length in [*(range(1, 301) if model.compresses else SIDES), CONTEXT - 1]:
+    for length in [*model.lengths, CONTEXT - 1]:
         check_from(model, model.engine.session(), length)
 
 
 def test_from_each_side_of_every_edge(model):
     session = model.engine.session()
-    for index, start in enumerate(SIDES):
+    for index, start in enumerate(model.sides):
         session.prefill(TOKENS[session.position : start])
-        to_next_edges = [side - start for side in SIDES[index + 1 :][:4]]
+        to_next_edges = [side - start for side in model.sides[index + 1 :][:4]]
         for length in {1, 2, 3, 4, 5, 32, 33, CHUNK + 1, *to_next_edges}:
             if start + length < CONTEXT:
                 check_from(model, session, length)
