@@ -11,7 +11,7 @@ from benchmarks.synthetic.blocks import chunk_bytes
 from benchmarks.synthetic.tensors import Tensor
 from benchmarks.synthetic.vocabulary import QWEN_TOKENS, byte_symbols
 from ds4jax.engine import programs
-from pallas_kernels.quant.formats import F32
+from pallas_kernels.quant.formats import F16, F32
 
 MERGES = ["Ċ Ċ", "1 2", "a b"]
 TOKENS = [*byte_symbols(), *(merge.replace(" ", "") for merge in MERGES), *QWEN_TOKENS.values()]
@@ -57,11 +57,14 @@ def write_weights(path, weights, metadata=None):
 
 
 def _content(weights):
-    data = {
-        Tensor(name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight", F32, values.shape[::-1]): values
-        for name, values in weights.items()
-    }
-    return list(data), lambda t, _: data[t].astype(np.float32).ravel().view(np.uint8)
+    data = {}
+    for name, values in weights.items():
+        format, dtype = (F16, np.float16) if values.dtype == np.float16 else (F32, np.float32)
+        spelt = name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight"
+        data[Tensor(spelt, format, values.shape[::-1])] = values.astype(dtype).ravel().view(np.uint8)
+    return list(data), lambda t, blocks: data[t][
+        blocks.start * t.format.block_bytes : blocks.stop * t.format.block_bytes
+    ]
 
 
 def load_unoptimised(model, **options):

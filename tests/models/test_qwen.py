@@ -112,10 +112,13 @@ def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want)
     close(session.decode(TOKENS[9]), want[9])
 
 
-def test_8_bit_caches_with_experts_streamed_from_a_checkpoint(shards, want, tmp_path):
+def test_8_bit_caches_with_experts_of_two_sizes_streamed_from_a_checkpoint(want, tmp_path):
     """A row is off by under 1%, and the indexer's keys stay exact."""
-    quick_convert(shards[0], tmp_path, ple_gguf=shards[1])
-    engine = load_unoptimised(tmp_path, context=32, kv="int8", expert_cache=1)
+    weights = qwen_weights()
+    weights["blk.1.ffn_up_exps"] = weights["blk.1.ffn_up_exps"].astype(np.float16)
+    quick_convert(write_qwen(tmp_path, weights)[0], tmp_path / "out")
+    engine = load_unoptimised(tmp_path / "out", context=32, kv="int8", expert_cache=3)
+    assert [len(pool.words) for pool in engine.pools] == [1, 1]
     error = np.linalg.norm(engine.logits(TOKENS[:32]) - want[:32], axis=1) / np.linalg.norm(want[:32], axis=1)
     assert 1e-4 < np.median(error) < 0.01
 

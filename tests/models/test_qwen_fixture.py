@@ -23,12 +23,9 @@ pytestmark = pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data
 
 @pytest.fixture(scope="module", params=("float32", "auto") if ON_GPU else ("float32",))
 def engine(request):
-    """A GPU's default is bfloat16, and runs its kernels. In float32, experts of each size stream through a pool."""
-    if request.param == "auto":
-        engine = ds4jax.load(MODEL, mtp=DRAFT, context=CONTEXT)
-    else:
-        engine = load_unoptimised(MODEL, mtp=DRAFT, context=CONTEXT, streaming=True)
-    assert ("Pallas" in str(engine)) == (request.param == "auto") and len(engine.pools) > 1
+    """A GPU's default is bfloat16, and runs its kernels."""
+    engine = (load_unoptimised if request.param == "float32" else ds4jax.load)(MODEL, mtp=DRAFT, context=CONTEXT)
+    assert ("Pallas" in str(engine)) == (request.param == "auto")
     return engine
 
 
