@@ -9,11 +9,15 @@ import ds4jax
 from converters import Ds4jaxError, open_model
 from ds4jax.engine.batching.scheduler import Scheduler
 from ds4jax.engine.sampling import Filters
+from ds4jax.engine.speculation.head import HeadDrafter
+from ds4jax.engine.speculation.lookup import LookupDrafter
 from pallas_kernels.delta.rule import SPAN, delta_rule
+from tests.engine.speculation.conftest import oracle  # noqa: F401
 from tests.engine.test_scheduler import Client
 from tests.qwen_files import (
     END,
     load_unoptimised,
+    qwen_draft_logits,
     qwen_draft_weights,
     qwen_logits,
     qwen_weights,
@@ -24,6 +28,7 @@ from tests.reliability.subjects import quick_convert
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 TOKENS[5] = TOKENS[31] = TOKENS[32] = TOKENS[269] = END
+PROMPT = "The quick brown fox jumps over the lazy dog."
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +103,34 @@ def test_spans_give_the_recurrence_and_padding_leaves_the_memory():
         close(out[:, t : t + 1], one)
     close(end, memory)
     assert np.array_equal(end[1], start[1])
+
+
+@pytest.mark.parametrize("kind", [LookupDrafter, HeadDrafter])
+def test_speculation_changes_no_answer_and_the_head_follows_its_equations(engine, oracle, monkeypatch, kind):  # noqa: F811
+    """The prompt takes two chunks. The drafter makes its own guesses, and then scripted ones are rolled back."""
+
+    def answer(spec):
+        list(generation := engine.generate(PROMPT, raw=True, max_tokens=16, temperature=0, spec=spec, spec_min_p=0))
+        return generation
+
+    def watched(self, history, sampler, limit):
+        logits = seen[tuple(history.tolist())] = []
+        real(self, history, lambda row: logits.append(row) or sampler(row), 3)
+        return scripted(self, history, sampler, limit)
+
+    if kind is LookupDrafter:
+        monkeypatch.setattr(engine, "_draft_head", None)
+    plain, real, seen = answer(0), kind.propose, {}
+    oracle(plain, 4, kind, right=(3, 0, 2, None, 1))
+    scripted = kind.propose
+    monkeypatch.setattr(kind, "propose", watched)
+    drafted = answer(4)
+
+    assert drafted.tokens == plain.tokens and 5 <= drafted.accepted < drafted.drafted
+    del seen[(0,)]  # from compiling
+    assert len(seen) >= 4
+    for text, logits in seen.items() if kind is HeadDrafter else ():
+        close(logits, qwen_draft_logits(text, 3))
 
 
 def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want):
