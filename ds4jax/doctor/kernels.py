@@ -14,7 +14,8 @@ from pallas_kernels import KERNELS
 from pallas_kernels.attention import windowed_attention
 from pallas_kernels.caches import SLACK, Compression, Normed, update_caches
 from pallas_kernels.checker import Checker
-from pallas_kernels.delta import Inputs, Parameters, gated_delta, recurrence_shapes
+from pallas_kernels.delta import Inputs as DeltaInputs
+from pallas_kernels.delta import Parameters, gated_delta, recurrence_shapes
 from pallas_kernels.hyper import HyperConfig, read_streams
 from pallas_kernels.indexer import select_rows
 from pallas_kernels.matmul import Partial, Projection, matmul, project
@@ -80,7 +81,7 @@ class _Calls:
     def delta(self) -> None:
         shapes = recurrence_shapes(1, heads=3, key_heads=1, width=128, taps=4)
         state = jax.tree.map(lambda x: (self._floats(*x.shape) / 8).astype(x.dtype), shapes)
-        inputs = Inputs(*(self._partial(1, self.tokens, width) for width in (5 * 128, 3 * 128, 3, 3)))
+        inputs = DeltaInputs(*(self._partial(1, self.tokens, width) for width in (5 * 128, 3 * 128, 3, 3)))
         parameters = Parameters(self._floats(5 * 128, 4), -(self._floats(3) ** 2), self._floats(3), self._floats(128))
         places = self.positions[:, 0], jnp.full(1, self.tokens)
         gated_delta(inputs, parameters, state, *places, epsilon=1e-6, dtype=jnp.bfloat16, backend="gpu")

@@ -197,6 +197,4 @@ class Engine:
         stops = StopStrings(() if stop is None else stop)
         streaming = self._plan.pool_bytes < self._plan.expert_bytes
         speculation = speculate(spec, spec_min_p, self._draft_head, self._device, streaming=streaming)
-        if speculation and not self.model.rolls_back:
-            raise Ds4jaxError(f"spec must be 0: a {self._files.architecture} model cannot take back a wrong draft")
         return Generation(self.session(), ids, sampler, self.tokenizer, stops, speculation, max_tokens=count)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -104,8 +104,6 @@ class Model(nnx.Module):
     """`head(blocks(embed(tokens)))`. A block is called as `block(hidden, state, chunk, experts) -> (hidden, state)`,
     and `block.route(x, tokens)` gives the `Routes` of an input to its experts.
     """
-
-    rolls_back: ClassVar[bool] = True  # whether `MAX_ROLLBACK` holds: it cannot where state is recurrent
 
     embed: Callable[[Int32[Array, "batch tokens"]], Float32[Array, "batch tokens ..."]]
     blocks: nnx.List

@@ -6,18 +6,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float32
 
 from ds4jax.models.base import Chunk, Compute, LayerState, Weights
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
+from ds4jax.models.qwen.streams import Hidden
 from pallas_kernels.caches import SLACK, Normed
+from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import row_shapes
-from pallas_kernels.sparse import Caches, Inputs, attend_blocks, reference, select_blocks, update_blocks
-
-TURNS = reference.TURNS
-
-Hidden = Float32[Array, "batch tokens embed"]
+from pallas_kernels.sparse import Caches, Inputs, attend_blocks, select_blocks, update_blocks
 
 
 def state_shapes(
@@ -40,7 +37,7 @@ class Attention(nnx.Module):
         self.output = Linear(weights, compute, f"{block}.attn_output")
 
     @jax.named_scope("attention")
-    def __call__(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Hidden, LayerState]:
+    def __call__(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Partial, LayerState]:
         c, backend = self.config, self.inputs.compute.backend
         gated, k, v, index_q, index_k = together(x, self.inputs, self.index_inputs)
         normed = list(map(Normed, (gated, k, index_q, index_k), self.gains.get_value()))
@@ -58,4 +55,4 @@ class Attention(nnx.Module):
             top = min(c.index_tokens // self.ratio, block_keys.shape[1])
             selected = select_blocks(index_queries, complete, block_keys, top=top, backend=backend)
         out = attend_blocks(queries, gated, chunk.places, selected, keys, values, ratio=self.ratio, backend=backend)
-        return self.output(out.reshape(*x.shape[:2], -1)), LayerState(ring, (keys, values, block_keys))
+        return together(out.reshape(*x.shape[:2], -1), self.output)[0], LayerState(ring, (keys, values, block_keys))

@@ -2,14 +2,13 @@
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float32
 
 from ds4jax.models.base import Chunk, Compute, LayerState, Weights
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
+from ds4jax.models.qwen.streams import Hidden
 from pallas_kernels.delta import Inputs, Parameters, gated_delta, recurrence_shapes
-
-Hidden = Float32[Array, "batch tokens embed"]
+from pallas_kernels.matmul import Partial
 
 
 def state_shapes(c: Config, batch: int) -> LayerState:
@@ -31,7 +30,7 @@ class DeltaNet(nnx.Module):
         self.output = Linear(weights, compute, f"{block}.ssm_out")
 
     @jax.named_scope("delta_net")
-    def __call__(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Hidden, LayerState]:
+    def __call__(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Partial, LayerState]:
         operands = Inputs(*together(x, self.inputs)), self.parameters.get_value(), state.recent
         out, recent = gated_delta(
             *operands,
@@ -41,4 +40,4 @@ class DeltaNet(nnx.Module):
             dtype=self.compute.dtype,
             backend=self.compute.backend,
         )
-        return self.output(out), LayerState(recent, ())
+        return together(out, self.output)[0], LayerState(recent, ())

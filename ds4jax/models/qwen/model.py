@@ -28,6 +28,7 @@ from ds4jax.models.qwen.moe import Moe
 from ds4jax.models.qwen.streams import Hidden, HyperConnection, Streams
 from pallas_kernels.delta.rule import SPAN
 from pallas_kernels.indexer import SCORES_PER_TOKEN
+from pallas_kernels.sparse.reference import TURNS
 
 
 class Embedder(nnx.Module):
@@ -80,8 +81,6 @@ class Head(nnx.Module):
 
 
 class QwenFlashNext(Model):
-    rolls_back = False
-
     def __init__(self, keys: Mapping[str, Any], weights: WeightsAndTables, compute: Compute) -> None:
         config = read_config(Config, keys)
         self.embed = Embedder(weights, config, compute)
@@ -109,7 +108,7 @@ class QwenFlashNext(Model):
 def _scratch_bytes(c: Config) -> int:
     """For each token of a chunk."""
     delta = 2 * c.delta_channels + c.delta_heads * (6 * c.delta_width + 4 * SPAN)
-    gathered = 4 * c.index_tokens * c.key_heads * c.head_width // attention.TURNS
+    gathered = 4 * c.index_tokens * c.key_heads * c.head_width // TURNS
     sparse = 5 * c.heads * c.head_width + 3 * SCORES_PER_TOKEN + gathered
     moe = 2 * c.active * (c.embed + c.expert_width)
     return 4 * (max(delta, sparse, moe) + 5 * c.streams * c.embed)
