@@ -23,6 +23,7 @@ from jax import Array, lax
 
 import ds4jax
 from ds4jax.engine import steps
+from ds4jax.engine.runner import Runner
 from ds4jax.models.base import Chunk
 from pallas_kernels import fallback
 
@@ -85,12 +86,13 @@ def _errors(got: Array, wanted: Array, given: Array, start: int) -> Array:
 
 def _layer_outputs(engine: ds4jax.Engine, layer: int, tokens: Array, given: Array, size: int) -> Iterator[Array]:
     runner, state = engine._runner, engine.new_state()
-    program, own = runner._layer_programs(state, (1, size))[layer].result(), state.layers[layer]
+    assert isinstance(runner, Runner)
+    program, own = runner._layers.compile(state, (1, size))[layer].result(), state.layers[layer]
     for start in range(0, total := tokens.shape[1], size):
         bounds = jax.device_put([np.array([n], np.int32) for n in (start, min(size, total - start))], runner.device)
         chunk = Chunk(_rows(tokens, start, size), *bounds)
         with runner._stepping():
-            own, out = runner._run_layer(program, layer, own, _rows(given, start, size), chunk)
+            own, out = runner._layers.run_one(program, layer, own, _rows(given, start, size), chunk)
         yield out
 
 
@@ -113,7 +115,7 @@ def chunks(load: Load, args: argparse.Namespace) -> Lines:
     yield True, str(engine)
     engine._runner.prepare(engine.new_state(), chunks=args.chunks, widths=())
     tokens = jax.device_put(_prompt(engine, args.tokens)[None], engine._device)
-    given = jax.jit(steps.begin)(engine._runner._embed, tokens, 0, 0)[0]
+    given = jax.jit(steps.begin)(engine.model.embed, tokens, 0, 0)[0]
     wanted, errors = jnp.zeros_like(given), np.zeros((len(others), len(engine.model.blocks), args.tokens), np.float32)
     for layer in range(errors.shape[1]):
         for index, out in enumerate(_layer_outputs(engine, layer, tokens, given, first)):

@@ -27,9 +27,11 @@ import numpy as np
 import psutil
 
 import ds4jax
+from ds4jax.engine.cards import token_shape_of
 from ds4jax.engine.decoding import Decoding
 from ds4jax.engine.forecast import link_rate
 from ds4jax.engine.machine import CONTEXT_BYTES, LATER_BYTES
+from ds4jax.engine.runner import Runner
 from ds4jax.engine.sweep import Scripted
 
 PROMPT, TURNS, WARM_STEPS, STEPS = 8192, (16, 256), 32, 128
@@ -56,6 +58,7 @@ def force_hits(engine: ds4jax.Engine, rate: float) -> None:
             moe.table[...] = moe.table[...].at[:, :count].set(np.arange(count))
         else:
             moe.bias[...] = moe.bias[...].at[:count].set(100.0)
+    assert isinstance(engine._runner, Runner)
     engine._runner.use_weights(engine.model)
 
 
@@ -146,8 +149,9 @@ def as_resident(engine: ds4jax.Engine) -> ds4jax.Engine:
         pool.pager.copy(pool.words.unsafe_buffer_pointer(), {key: key for key in range(len(pool.words))}, passing=True)
         pools.append(dataclasses.replace(pool, pager=None, cache=None))
     plan = dataclasses.replace(engine._plan, streaming=False)
-    parts = engine._files, engine.tokenizer, engine.model, tuple(pools), plan, engine._compute, engine._device
-    return ds4jax.Engine(*parts, digest=engine._digest, prefetch=False)
+    model, shape = engine.model, token_shape_of(engine.model)
+    runner = Runner(model, tuple(pools), engine._device, token_shape=shape, long_chunk=plan.long_chunk, prefetch=False)
+    return ds4jax.Engine(engine._files, engine.tokenizer, runner, plan, engine._compute, digest=engine._digest)
 
 
 def memory(engine: ds4jax.Engine) -> Figures:

@@ -2,11 +2,24 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int32
 
 from ds4jax.engine.faults import is_out_of_memory
 
 CHUNK_SIZES = (32, 128, 512, 2048, 8192)  # a prompt is cut and padded to these, and to the plan's chunk
+
+
+def padded(
+    ids: Sequence[int] | Int32[np.ndarray, " tokens"], cuts: Iterable[tuple[int, int]]
+) -> Iterator[tuple[Int32[np.ndarray, "1 size"], Int32[np.ndarray, "1"]]]:
+    """A step's tokens and lengths, for each length and size that `Chunks.cut` gave."""
+    start = 0
+    for length, size in cuts:
+        tokens = np.asarray(ids[start : (start := start + length)], np.int32)
+        yield np.pad(tokens, (0, size - length))[None], np.array([length], np.int32)
 
 
 @dataclasses.dataclass

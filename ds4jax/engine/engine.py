@@ -18,16 +18,19 @@ from ds4jax.engine.chunks import Chunks
 from ds4jax.engine.generation import Generation
 from ds4jax.engine.kernels import kernels_text
 from ds4jax.engine.plan import Plan, size_text
-from ds4jax.engine.runner import Runner
-from ds4jax.engine.sampling import Filters, Sampler
+from ds4jax.engine.sampling import Filters, Sampler, checked_seed
 from ds4jax.engine.session import Session
 from ds4jax.engine.snapshots.pages import Pages
 from ds4jax.engine.snapshots.saved import Saving
 from ds4jax.engine.speculation.head import LoadedHead
 from ds4jax.engine.speculation.settings import MIN_P, speculate
+from ds4jax.engine.split.pages import SplitPages
+from ds4jax.engine.split.peers import ALONE, Peers, is_local
+from ds4jax.engine.split.pipeline import Runs
 from ds4jax.engine.steps import Pools, State
-from ds4jax.engine.tables import DiskTable
+from ds4jax.experts.profile import write_profile
 from ds4jax.experts.traffic import Traffic
+from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Compute, LayerState, Model
 from ds4jax.text import StopStrings, Tokenizer, chat_format
 
@@ -43,11 +46,13 @@ def _unwritten(like: jax.ShapeDtypeStruct, platform: str) -> Array:
     return lax.empty(like.shape, like.dtype)
 
 
-def _blank_layer(shapes: LayerState, platform: str) -> LayerState:
-    return LayerState(
-        recent=jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes.recent),
-        log=jax.tree.map(lambda like: _unwritten(like, platform), shapes.log),
-    )
+def _blank_layer(shapes: LayerState, device: jax.Device) -> LayerState:
+    if not is_local(device):
+        return LayerState((), ())
+    with jax.default_device(device):
+        recent = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes.recent)
+        log = jax.tree.map(lambda like: _unwritten(like, device.platform), shapes.log)
+        return jax.device_put(LayerState(recent, log), device)
 
 
 class Engine:
@@ -57,28 +62,22 @@ class Engine:
         self,
         files: ModelFiles,
         tokenizer: Tokenizer,
-        model: Model,
-        pools: Pools,
+        runner: Runs,
         plan: Plan,
         compute: Compute,
-        device: jax.Device,
         *,
         digest: str,
-        prefetch: bool,
-        check: bool = False,
         draft_head: LoadedHead | None = None,
-        tables: Sequence[DiskTable] = (),
+        peers: Peers = ALONE,
     ) -> None:
-        self.model, self.tokenizer, self.context = model, tokenizer, plan.context
-        self._files, self._plan, self._compute, self._device = files, plan, compute, device
+        self.tokenizer, self.context = tokenizer, plan.context
+        self._files, self._plan, self._compute, self._device = files, plan, compute, runner.device
         self._chat = chat_format(tokenizer, files.vocabulary, files.architecture)
-        prefetch = prefetch and plan.pool_bytes < plan.expert_bytes
-        self._runner = Runner(
-            model, pools, device, long_chunk=plan.long_chunk, prefetch=prefetch, check=check, tables=tables
-        )
+        self._runner, self._peers, self._architecture = runner, peers, ARCHITECTURES[files.architecture]
         self._vocab, self._draft_head = files.config["vocab_size"], draft_head
         self._chunks = Chunks(plan.chunk, self._runner.streaming)
-        self._digest, self._pages = digest, Pages(functools.partial(self._state_shapes, 1), device)
+        shapes, self._digest = functools.partial(self._state_shapes, 1), digest
+        self._pages = SplitPages(shapes, plan.cards, peers) if plan.cards else Pages(shapes, self._device)
 
     def __str__(self) -> str:
         plan = self._plan
@@ -87,11 +86,17 @@ class Engine:
         kernels = "checked " * bool(self._runner.checker) + kernels_text(self._compute.backend)
         held = f"streamed through {slots:,} slots" if plan.streaming else "resident"
         at_once = f", {plan.parallel} at once" if plan.parallel > 1 else ""
+        cards = ", ".join(f"{card.device.device_kind} from layer {card.layers[0]}" for card in plan.cards)
         return (
-            f"{self._files.architecture} on {self._device.device_kind}, {kernels} in {self._compute.dtype}, "
+            f"{self._files.architecture} on {cards or self._device.device_kind}, {kernels} in {self._compute.dtype}, "
             f"context {self.context:,}{at_once}; {experts:,} experts {held} ({size_text(plan.pool_bytes)})"
             + (f", and RAM holds {'all' if in_ram == experts else f'{in_ram:,}'}" if in_ram else "")
         )
+
+    @property
+    def model(self) -> Model:
+        """For `ds4jax.step`."""
+        return self._runner.model
 
     @property
     def pools(self) -> Pools:
@@ -107,22 +112,25 @@ class Engine:
         """For `load`'s `expert_profile`. Resident experts' uses are not counted, so nothing is written then."""
         path = file_path("path", path)
         if self._plan.streaming:
-            self._runner.save_profile(path)
+            uses = self._runner.uses()
+            with self._peers.together():
+                write_profile(path, uses)
 
     def _state_shapes(self, batch: int, context: int) -> tuple[LayerState, ...]:
-        keys, compute = self._files.config, self._compute
-        return self.model.footprint(keys, batch=batch, context=context, dtype=compute.dtype, kv=compute.kv).state
+        keys, dtype, kv = self._files.config, self._compute.dtype, self._compute.kv
+        return self._architecture.footprint(keys, batch=batch, context=context, dtype=dtype, kv=kv).state
 
     def new_state(self, batch: int = 1) -> State:
         """The state of `batch` empty sequences, for `ds4jax.step`."""
         shapes = self._state_shapes(batch := whole("batch", batch, 1), self.context)
-        with jax.default_device(self._device):
-            layers = tuple(_blank_layer(layer, self._device.platform) for layer in shapes)
-            return jax.device_put(State(jnp.zeros(batch, jnp.int32), layers), self._device)
+        devices = [card.device for card in self._plan.cards for _ in card.layers] or [self._device] * len(shapes)
+        positions = jax.device_put(np.zeros(batch, np.int32), self._device)
+        return State(positions, tuple(map(_blank_layer, shapes, devices)))
 
     def session(self) -> Session:
         saving = Saving(self._pages, self._digest)
-        return Session(self._runner, self.new_state, saving, self._chunks, context=self.context, vocab=self._vocab)
+        parts = self._runner, self._peers, self.new_state, saving, self._chunks
+        return Session(*parts, context=self.context, vocab=self._vocab)
 
     def restore(self, path: str | os.PathLike[str]) -> Session:
         """The session that `Session.save` wrote, with this model."""
@@ -191,6 +199,7 @@ class Engine:
             raise Ds4jaxError(f"the prompt's {len(ids):,} tokens leave no room in the context of {self.context:,}")
         count = room if max_tokens is None else min(room, whole("max_tokens", max_tokens, 0))
         filters = Filters(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
+        seed = self._peers.gather(checked_seed(seed))[0]
         sampler = Sampler(filters, seed, ids, self._vocab, self._device)
         if not isinstance(stop, Iterable | None):
             raise Ds4jaxError(f"stop must be text or a list of texts, not {stop!r}")

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,13 +16,16 @@ import psutil
 from converters import Ds4jaxError, ModelFiles, open_model
 from converters.draft import open_draft
 from ds4jax.engine import machine
+from ds4jax.engine.cards import load_card, loaded_bytes
 from ds4jax.engine.checks import file_path, limit_bytes, one_of, whole
 from ds4jax.engine.engine import Engine
 from ds4jax.engine.kernels import choose_backend, decoded_bytes, kernels_off, token_bytes
-from ds4jax.engine.plan import Plan, default_context, make_plan
-from ds4jax.engine.speculation.head import LoadedHead, head_bytes
-from ds4jax.engine.weights import FileWeights
-from ds4jax.experts.loading import pager_for, resident_pool, streaming_pool
+from ds4jax.engine.plan import Card, Plan, default_context, make_plan
+from ds4jax.engine.speculation.head import head_bytes
+from ds4jax.engine.split.peers import Peers, is_local
+from ds4jax.engine.split.pipeline import Pipeline
+from ds4jax.engine.split.planning import Planner, find_rooms
+from ds4jax.engine.split.settings import checked_devices, choose_devices, split_setting
 from ds4jax.experts.profile import read_profile
 from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Compute, Footprint
@@ -48,6 +51,7 @@ def planned(
     ple_gguf: str | os.PathLike[str] | None = None,
     kernels: str = "all",
     check: bool = False,
+    layer_split: str | int | Sequence[int] | None = None,
     **budgets: Any,
 ) -> Iterator[tuple[ModelFiles, ModelFiles | None, jax.Device, Compute, Plan]]:
     """Opens a model and any draft head, and decides how to run them. The model stays open unless an exception comes."""
@@ -61,11 +65,19 @@ def planned(
     reserve_bytes = whole("vram_reserve_mib", vram_reserve_mib, 0) * machine.MIB
     limits = machine.GpuLimits(limit_bytes("gpu_memory", gpu_memory), reserve_bytes)
     table_path = None if ple_gguf is None else file_path("ple_gguf", ple_gguf)
-    place, files = machine.find_device(device, limits), open_model(model, table_path)
-    draft = None
+    starts = split_setting("layer_split", layer_split)
+    place = machine.find_device(device, limits, None if starts is None else len(starts) + 1)
+    devices = choose_devices(starts, place)
+    peers, files, draft = Peers(devices), None, None
     try:
-        draft = None if mtp is None else open_draft(mtp, files)
-        architecture, device_bytes = ARCHITECTURES[files.architecture], machine.free_device_bytes(place, limits)
+        with peers.together():
+            files = open_model(model, table_path)
+            devices = checked_devices(devices, starts, len(files.expert_layouts))
+            if mtp is not None and not peers.alone:
+                raise Ds4jaxError("mtp needs every card in one process: leave it out, and spec drafts by lookup")
+            draft = None if mtp is None else open_draft(mtp, files)
+        architecture, rooms = ARCHITECTURES[files.architecture], find_rooms(devices, limits, peers)
+        device_bytes = sum(room.device_bytes for room in rooms)
         if dtype == "auto":
             dtype = "bfloat16" if place.platform == "gpu" else "float32"
 
@@ -79,7 +91,8 @@ def planned(
         if context is None:
             context = default_context(files, footprint_at, device_bytes - head_bytes(draft))
         context = whole("context", context, 1, files.config["context_length"])
-        backend = choose_backend(place, dtype, footprint_at(context).kernel_widths, off)
+        oldest = min(filter(is_local, devices), key=lambda card: float(getattr(card, "compute_capability", 0)))
+        backend = choose_backend(oldest, dtype, footprint_at(context).kernel_widths, off)
         on_references = architecture.footprint(files.config, batch=1, context=context, dtype="float32")
         per_token = token_bytes(footprint_at(context), on_references, backend, check=check)
         set_aside = decoded_bytes(files, backend, check=check)
@@ -87,17 +100,21 @@ def planned(
         def planned_at(context: int) -> Footprint:
             return footprint_at(context)._replace(scratch_bytes_per_token=per_token)
 
-        budgets |= {
-            "device_bytes": max(0, device_bytes - set_aside),
-            "host_bytes": machine.free_host_bytes(),
-            "draft_bytes": head_bytes(draft, context, dtype, kv_type),
-        }
-        budgets["process_bytes"] = psutil.Process().memory_info().rss
-        plan = make_plan(files, planned_at, context=context, platform=place.platform, **budgets)
-        plan = dataclasses.replace(plan, scratch_bytes=plan.scratch_bytes + set_aside)
+        budgets |= {"context": context, "process_bytes": psutil.Process().memory_info().rss}
+        rooms = [room._replace(device_bytes=max(0, room.device_bytes - set_aside)) for room in rooms]
+        draft_bytes = head_bytes(draft, context, dtype, kv_type)
+        if len(rooms) > 1:
+            with peers.together():
+                planner = Planner(files, planned_at, rooms, draft_bytes)
+                plan = planner.plan(starts or planner.balanced(context), set_aside=set_aside, **budgets)
+        else:
+            budgets |= {"device_bytes": rooms[0].device_bytes, "host_bytes": rooms[0].host_bytes}
+            plan = make_plan(files, planned_at, platform=place.platform, draft_bytes=draft_bytes, **budgets)
+            plan = dataclasses.replace(plan, scratch_bytes=plan.scratch_bytes + set_aside)
         yield files, draft, place, Compute(backend, jnp.dtype(dtype), kv_type), plan
     except BaseException:
-        files.close()
+        if files:
+            files.close()
         raise
     finally:
         if draft:
@@ -119,6 +136,7 @@ def load(
     dtype: str = "auto",
     kv: str = "auto",
     device: str = "auto",
+    layer_split: str | int | Sequence[int] | None = None,
     streaming: bool = False,
     mtp: str | os.PathLike[str] | None = None,
     ple_gguf: str | os.PathLike[str] | None = None,
@@ -141,6 +159,7 @@ def load(
         dtype: "bfloat16", the default on a GPU; or "float32", which always runs on the references.
         kv: "int8" keeps the caches that grow with the context in 8 bits; "auto" keeps them in `dtype`.
         device: "auto", "cuda" or "cpu".
+        layer_split: the first layer of each further card, as in 26 or "16,32"; or "auto", for all, by their memory.
         streaming: page experts in on demand even if they all fit.
         mtp: a GGUF with the model's draft head, for speculative decoding.
         ple_gguf: the GGUF with Qwen's n-gram table, if that does not lie beside the model's other shards.
@@ -166,37 +185,38 @@ def load(
         ple_gguf=ple_gguf,
         kernels=kernels,
         check=check,
+        layer_split=layer_split,
     ) as (files, draft, place, compute, plan):
         shape = len(files.expert_layouts), files.config["expert_count"]
-        profile = read_profile(profile_path, shape) if profile_path else np.zeros(shape, np.float32)
-        tokenizer = Tokenizer(files.vocabulary, files.architecture)
-        machine.keep_compiled_programs()
-        expert_bytes = sum(pool.loaded_bytes(profile) for pool in plan.pools) if plan.streaming else plan.pool_bytes
-        loaded = 0
+        cards = plan.cards or (Card(place, range(shape[0]), frozenset(files.tensors), plan),)
+        peers = Peers([card.device for card in cards])
+        local = {index: card for index, card in enumerate(cards) if is_local(card.device)}
+        done_bytes = 0
 
         def advance(size_bytes: int) -> None:
-            nonlocal loaded
-            loaded += size_bytes
+            nonlocal done_bytes
+            done_bytes += size_bytes
             if progress:
-                progress(loaded, plan.dense_bytes + expert_bytes)
+                progress(done_bytes, total_bytes)
 
-        # The pools go first: each needs one unbroken stretch of memory.
-        pools = tuple(
-            streaming_pool(pager_for(files, pool, place, advance), pool, profile, place, compute.backend, advance)
-            if plan.streaming
-            else resident_pool(files, pool, place, compute.backend, advance)
-            for pool in plan.pools
-        )
-        weights = FileWeights(files, place, advance)
-        module = ARCHITECTURES[files.architecture](files.config, weights, compute)
-        head = LoadedHead(draft, module, compute, place, advance, context=plan.context) if draft else None
-        parts = files, tokenizer, module, pools, plan, compute, place
-        engine = Engine(
-            *parts, digest=weights.digest(), prefetch=prefetch, check=check, draft_head=head, tables=weights.tables
-        )
+        with peers.together():
+            profile = read_profile(profile_path, shape) if profile_path else np.zeros(shape, np.float32)
+            tokenizer = Tokenizer(files.vocabulary, files.architecture)
+            machine.keep_compiled_programs()
+            total_bytes = sum(loaded_bytes(card, profile) for card in local.values())
+            loaded = [
+                load_card(files, draft, card, compute, profile, advance, prefetch=prefetch, check=check)
+                for card in local.values()
+            ]
+        runner, head, digest, token_shape = loaded[-1]
+        settled = str((digest, plan.context, plan.chunk, plan.streaming, compute.dtype, kv, [c.layers for c in cards]))
+        if any(other != settled for other in peers.gather(settled)):
+            raise Ds4jaxError("the processes were not all given the same model and options")
+        runners = dict(zip(local, (card.runner for card in loaded), strict=True))
+        runs = Pipeline(cards, runners, peers, token_shape, files.config["vocab_size"]) if plan.cards else runner
+        engine = Engine(files, tokenizer, runs, plan, compute, digest=digest, draft_head=head, peers=peers)
     if plan.streaming or files.tables:
-        for close in (files.close, *(pool.pager.close for pool in pools if pool.pager)):
-            weakref.finalize(module, close).atexit = False
+        weakref.finalize(runner.model, files.close).atexit = False
     else:
         files.close()
     return engine

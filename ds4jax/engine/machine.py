@@ -41,14 +41,17 @@ class GpuLimits(NamedTuple):
 
 
 @contextlib.contextmanager
-def _share_for_xla(limits: GpuLimits) -> Iterator[None]:
-    """XLA takes a share of the card, three quarters by default, that is fixed when JAX first looks for devices."""
+def _share_for_xla(limits: GpuLimits, cards: int | None) -> Iterator[None]:
+    """XLA takes a share of the card, three quarters by default, that is fixed when JAX first looks for devices.
+
+    It is the same for every card, so the fullest of the first `cards` sets it.
+    """
     share = None
     if not os.environ.keys() & _SHARE_VARIABLES:
         with contextlib.suppress(OSError, Ds4jaxError):  # no driver, or no card
-            free, total = cuda.memory_bytes(0)
-            room = limits.room_bytes(free)
-            share = os.environ[_SHARE_VARIABLES[0]] = str(max(room, 64 * MIB) / total)
+            memories = map(cuda.memory_bytes, range(1 if cards == 1 else cuda.card_count())[:cards])
+            shares = [max(limits.room_bytes(free), 64 * MIB) / total for free, total in memories]
+            share = os.environ[_SHARE_VARIABLES[0]] = str(min(shares))
     try:
         yield
     finally:
@@ -56,10 +59,11 @@ def _share_for_xla(limits: GpuLimits) -> Iterator[None]:
             del os.environ[_SHARE_VARIABLES[0]]
 
 
-def find_device(kind: str, limits: GpuLimits) -> jax.Device:
+def find_device(kind: str, limits: GpuLimits, cards: int | None = 1) -> jax.Device:
+    """The first. `cards` is how many will be used, or None for all."""
     one_of("device", kind, ("auto", "cpu", "cuda"))
     try:
-        with _share_for_xla(limits):
+        with _share_for_xla(limits, cards):
             device = jax.local_devices(backend=None if kind == "auto" else kind)[0]
     except RuntimeError:
         raise Ds4jaxError("JAX finds no NVIDIA GPU: check nvidia-smi, and install ds4jax's 'cuda' extra") from None

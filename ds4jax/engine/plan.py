@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 
@@ -25,6 +26,15 @@ HOST_SHARE = 0.75  # of free RAM, when the budget is "auto"
 WHOLE_HOST_SHARE = 0.9  # likewise, if that holds every expert: steps then never wait for the host
 
 
+class Card(NamedTuple):
+    """One device's share of a model."""
+
+    device: jax.Device
+    layers: range
+    tensors: frozenset[str]
+    plan: "Plan"
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     context: int
@@ -37,6 +47,7 @@ class Plan:
     streaming: bool
     process_bytes: int  # of RAM, besides the above
     parallel: int = 1  # sequences decoded together
+    cards: tuple[Card, ...] = ()  # if the model is split: the figures above are then their sums
 
     @property
     def pool_bytes(self) -> int:
@@ -60,19 +71,19 @@ def size_text(size_bytes: float) -> str:
     return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{math.ceil(size_bytes / MIB)} MiB"
 
 
-def _dense_bytes(files: ModelFiles) -> int:
+def dense_size(files: ModelFiles) -> int:
     return sum(4 * math.prod(tensor.packed_shape) for tensor in files.tensors.values())
 
 
-def _state_bytes(footprint: Footprint) -> int:
+def state_size(footprint: Footprint) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(footprint.state))
 
 
 def default_context(files: ModelFiles, footprint_at: Callable[[int], Footprint], device_bytes: int) -> int:
     """For a user who asked for none: a long context must not crowd out the experts."""
     contexts = [min(context, files.config["context_length"]) for context in AUTO_CONTEXTS]
-    budget = STATE_SHARE * (device_bytes - _dense_bytes(files))
-    return next((context for context in contexts if _state_bytes(footprint_at(context)) <= budget), contexts[-1])
+    budget = STATE_SHARE * (device_bytes - dense_size(files))
+    return next((context for context in contexts if state_size(footprint_at(context)) <= budget), contexts[-1])
 
 
 def _states(parallel: int) -> int:
@@ -92,7 +103,7 @@ def _chunks(setting: str | int, platform: str, context: int) -> list[int]:
     return [most, *(size for size in AUTO_CHUNKS if auto and size < most)]
 
 
-def _host_budget(setting: str | int, asked: int | None, *, all_bytes: int, free_bytes: int, platform: str) -> int:
+def host_budget_of(setting: str | int, asked: int | None, *, all_bytes: int, free_bytes: int, platform: str) -> int:
     if platform != "gpu" and asked is None:
         return 0  # the pool is the cache in RAM
     room = max(0, free_bytes - PROCESS_BYTES * (platform == "gpu"))
@@ -136,17 +147,17 @@ def make_plan(
     if pool_budget is not None and pool_budget < least_bytes:
         raise Ds4jaxError(f"expert_cache {expert_cache} holds no expert: give it at least {size_text(least_bytes)}")
 
-    dense = _dense_bytes(files) + draft_bytes
+    dense = dense_size(files) + draft_bytes
     needed = least_bytes if pool_budget is None else min(pool_budget, all_bytes)
     sequences = parallel_setting("parallel", parallel) or _auto_parallel(
-        _state_bytes(footprint_at(context)), device_bytes - dense, all_bytes if pool_budget is None else needed
+        state_size(footprint_at(context)), device_bytes - dense, all_bytes if pool_budget is None else needed
     )
 
     def sizes(context: int, chunk: int, sequences: int = sequences) -> tuple[int, int, int]:
         """The state, the scratch, and the room that they leave for experts."""
         footprint = footprint_at(context)
         state, scratch = (
-            _states(sequences) * _state_bytes(footprint),
+            _states(sequences) * state_size(footprint),
             chunk * footprint.scratch_bytes_per_token + SLACK_BYTES,
         )
         return state, scratch, device_bytes - dense - state - scratch
@@ -177,7 +188,7 @@ def make_plan(
     streaming, host_budget = streaming or pool_budget < all_bytes, 0
     if streaming:
         free = host_bytes if platform == "gpu" else room - min(pool_budget, all_bytes)
-        host_budget = _host_budget(host_cache, host_asked, all_bytes=all_bytes, free_bytes=free, platform=platform)
+        host_budget = host_budget_of(host_cache, host_asked, all_bytes=all_bytes, free_bytes=free, platform=platform)
 
     def share(count: int, budget: int, spent: int = 0) -> int:
         """Every layout keeps the same fraction of its experts."""

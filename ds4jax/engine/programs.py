@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ LOOPING = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,
 OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launches wait only for what they read
 
 program = functools.partial(jax.jit, compiler_options=OPTIONS)
+compilers = ThreadPoolExecutor(min(6, os.cpu_count() or 1), "ds4jax-compile")
 
 
 @jax.tree_util.register_dataclass
@@ -45,6 +48,7 @@ def flatten(modules: Sequence[Any]) -> list[Flat]:
 
 
 begin = program(steps.begin)
+resume = program(steps.resume)
 last_logits = program(steps.last_logits)
 first_position = jax.jit(lambda logits: logits[:, 0])
 
@@ -55,11 +59,11 @@ def logits(head: Flat, hidden: Hidden, first: int, count: int) -> Array:
 
 
 def few_tokens(
-    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Array, Array], *, prefetch: bool
-) -> tuple[tuple[Pools, State], tuple[Array, Hidden]]:
+    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Array, ...], *, prefetch: bool
+) -> tuple[tuple[Pools, State], tuple[Array | None, Hidden]]:
     model, resident, (changing, state) = fixed[0].module, fixed[1], carried
     hidden, pools, state = steps.run_model(model, changing or resident, state, *inputs, prefetch=prefetch)
-    return (pools if changing else (), state), (model.head(hidden), hidden)
+    return (pools if changing else (), state), (None if model.head is None else model.head(hidden), hidden)
 
 
 def burst(

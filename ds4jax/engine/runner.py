@@ -1,12 +1,9 @@
-"""Compiling the model's step into programs, and running them."""
+"""Compiling the model's step into programs, and running them on one device."""
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,25 +11,22 @@ import numpy as np
 from jaxtyping import Array, Float32
 
 from converters import Ds4jaxError
-from ds4jax.engine import programs, steps
+from ds4jax.engine import programs
 from ds4jax.engine.bursts import Burst
 from ds4jax.engine.faults import raise_first_fault
+from ds4jax.engine.layers import Layers, Shape
 from ds4jax.engine.replay import Replay
 from ds4jax.engine.steps import Hidden, Logits, Pools, State
 from ds4jax.engine.tables import DiskTable
 from ds4jax.experts.conveyor import Conveyor
 from ds4jax.experts.loading import emptied
 from ds4jax.experts.pool import Keys
-from ds4jax.experts.profile import write_profile
+from ds4jax.experts.profile import Uses, uses_of
 from ds4jax.experts.traffic import Traffic
-from ds4jax.models.base import Chunk, LayerState, Model
+from ds4jax.models.base import Chunk, Model
 from pallas_kernels import fallback
 from pallas_kernels.checker import Checker
 from pallas_kernels.operation import checking
-
-_compilers = ThreadPoolExecutor(min(6, os.cpu_count() or 1), "ds4jax-compile")
-
-Shape = tuple[int, ...]  # of a step's tokens
 
 
 def _key(function: Callable[..., Any], inputs: Any) -> Any:
@@ -47,8 +41,8 @@ class StateLost(Ds4jaxError):
 class Runner:
     """Owns the pools, and runs one step at a time.
 
-    Layers of one kind share a program, which is called for each in turn: that compiles several times faster than
-    the whole model. Decode is a single program on a GPU, where every launch counts, and wherever it prefetches.
+    Decode is a single program on a GPU, where every launch counts, and wherever it prefetches. The model may be one
+    card's share. If that has no embedding, each step is `handed` the hidden state from the card before.
     """
 
     def __init__(
@@ -57,6 +51,7 @@ class Runner:
         pools: Pools,
         device: jax.Device,
         *,
+        token_shape: Shape,
         long_chunk: int,
         prefetch: bool,
         check: bool = False,
@@ -66,11 +61,8 @@ class Runner:
         self.pools, self.device, self._lock = list(pools), device, threading.Lock()
         self.streaming, self._tables = any(pool.cache for pool in pools), tables
         self._long_chunk, self._prefetch = long_chunk, prefetch and not all(pool.calls_back for pool in pools)
+        self._layers, self._token_shape = Layers(self.pools, device, token_shape), token_shape
         self.use_weights(model)
-        # A function of its own, so that its programs go when this runner does.
-        self._run_block = programs.program(
-            lambda *args: steps.run_block(*args)[:3], donate_argnums=(1, 2, 3) if self.streaming else (2, 3)
-        )
         self.start_afresh(Checker() if check else None)
 
     def start_afresh(self, checker: Checker | None) -> None:
@@ -79,7 +71,7 @@ class Runner:
         self.replays = not checker and (gpu or self._prefetch)
         calls_back = self._tables or any(pool.calls_back for pool in self.pools)
         self.queues = not checker and gpu and not calls_back  # steps need no wait
-        self._by_layer: dict[Shape, list[Future[jax.stages.Compiled]]] = {}
+        self._layers.start_afresh(checker)
         self._replays: dict[Any, Replay] = {}
         self._proven: set[Any] = set()  # the programs that have run
 
@@ -102,7 +94,8 @@ class Runner:
         return run()
 
     def use_weights(self, model: Model) -> None:
-        self._model, self._embed, self._head, *self._blocks = programs.flatten(
+        self.model = model
+        self._model, self._embed, self._head, *self._layers.blocks = programs.flatten(
             [model, model.embed, model.head, *model.blocks]
         )
 
@@ -113,32 +106,15 @@ class Runner:
                 if self.replays:
                     self._replay(programs.few_tokens, state, self._inputs((len(state.positions), width)))
                 else:
-                    self._layer_programs(state, (len(state.positions), width))
+                    self._layers.compile(state, (len(state.positions), width))
             for size in chunks:
-                self._layer_programs(state, (len(state.positions), size))
+                self._layers.compile(state, (len(state.positions), size))
                 if self.streaming and size >= self._long_chunk:
                     Conveyor.compile(self.pools)
 
-    def _inputs(self, shape: Shape) -> tuple[Array, Array]:
-        return jax.device_put((np.zeros(shape, np.int32), np.zeros(shape[0], np.int32)), self.device)
-
-    def _layer_programs(self, state: State, shape: Shape) -> list[Future[jax.stages.Compiled]]:
-        if shape not in self._by_layer:
-            tokens, lengths = self._inputs(shape)
-            hidden, chunk, _ = jax.tree.map(
-                lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=tokens.sharding),
-                jax.eval_shape(steps.begin, self._embed, tokens, state.positions, lengths),
-            )
-            kinds, by_layer = {}, []
-            for layer, (block, layer_state) in enumerate(zip(self._blocks, state.layers, strict=True)):
-                pool = self.pools[index := steps.pool_index(self.pools, layer)]
-                if (kind := (index, block.structure, *(leaf.shape for leaf in block.leaves))) not in kinds:
-                    with checking(self.checker):
-                        lowered = self._run_block.lower(block, pool, layer_state, hidden, chunk, np.int32(layer))
-                    kinds[kind] = _compilers.submit(lowered.compile)
-                by_layer.append(kinds[kind])
-            self._by_layer[shape] = by_layer
-        return self._by_layer[shape]
+    def _inputs(self, shape: Shape) -> tuple[Array, ...]:
+        handed = [np.zeros((*shape, *self._token_shape), np.float32)] * (self.model.embed is None)
+        return jax.device_put((np.zeros(shape, np.int32), np.zeros(shape[0], np.int32), *handed), self.device)
 
     def _split(self, state: State) -> tuple[tuple[programs.Flat, Pools], tuple[Pools, State]]:
         """What a step only reads, and what it changes."""
@@ -151,7 +127,7 @@ class Runner:
             self._replays[key] = Replay(
                 functools.partial(function, prefetch=self._prefetch),
                 (*self._split(state), jax.device_put(inputs, self.device)),
-                lambda lowered: _compilers.submit(lowered.compile, options),
+                lambda lowered: programs.compilers.submit(lowered.compile, options),
             )
         return self._replays[key]
 
@@ -174,54 +150,49 @@ class Runner:
         """`run_burst`, for a runner that `replays`. Consumes `state`."""
         return self._replayed(programs.burst, state, (burst, np.int32(count)))
 
-    def prefill(self, state: State, tokens: Any, lengths: Any) -> tuple[Hidden, State]:
-        """Consumes `state`."""
-        return self._attempt(tokens.shape, state, lambda: self._prefill(state, tokens, lengths))
+    def prefill(self, state: State, tokens: Any, lengths: Any, *handed: Hidden) -> tuple[Hidden, State]:
+        """Consumes `state`, and what is `handed`."""
+        return self._attempt(tokens.shape, state, lambda: self._prefill(state, tokens, lengths, *handed))
 
-    def _prefill(self, state: State, tokens: Any, lengths: Any) -> tuple[Hidden, State]:
+    def prefill_each(self, state: State, chunks: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Hidden, State]]:
+        """`prefill` for each pair of tokens and lengths."""
+        for tokens, lengths in chunks:
+            hidden, state = self.prefill(state, tokens, lengths)
+            yield hidden, state
+
+    def _prefill(self, state: State, tokens: Any, lengths: Any, *handed: Hidden) -> tuple[Hidden, State]:
         conveys = self.streaming and tokens.size >= self._long_chunk and np.sum(lengths) >= self._long_chunk
         tokens, lengths = jax.device_put((tokens, lengths), self.device)  # or a second program would be compiled
-        with self._stepping(), contextlib.ExitStack() as stack:
-            compiled = [program.result() for program in self._layer_programs(state, tokens.shape)]
-            conveys = conveys and Conveyor.has_work(self.pools)
-            conveyor = stack.enter_context(contextlib.closing(Conveyor(self.pools))) if conveys else None
-            (hidden, chunk, ends), layers = programs.begin(self._embed, tokens, state.positions, lengths), []
-            if self.checker:
-                raise_first_fault(self.checker, "the embedding", hidden, chunk)
-            for layer, layer_state in enumerate(state.layers):
-                if conveyor:
-                    conveyor.deliver(layer)
-                layer_state, hidden = self._run_layer(compiled[layer], layer, layer_state, hidden, chunk)
-                layers.append(layer_state)
-            return hidden, self._settled(State(ends, tuple(layers)))
+
+        def begin() -> tuple[Hidden, Chunk, Array]:
+            inputs = tokens, state.positions, lengths
+            if not handed:
+                return programs.begin(self._embed, *inputs)
+            chunk, ends = programs.resume(*inputs)
+            return handed[0], chunk, ends
+
+        with self._stepping():
+            hidden, after = self._layers.run(state, tokens.shape, begin, conveys=conveys)
+            return hidden, self._settled(after)
 
     def _settled(self, state: State) -> State:
         """Whether a table could be read is known only when the step has run."""
         return jax.block_until_ready(state) if self._tables else state
-
-    def _run_layer(
-        self, program: jax.stages.Compiled, layer: int, state: LayerState, hidden: Hidden, chunk: Chunk
-    ) -> tuple[LayerState, Hidden]:
-        pool = self.pools[index := steps.pool_index(self.pools, layer)]
-        changed, state, hidden = program(self._blocks[layer], pool, state, hidden, chunk, np.int32(layer))
-        self.pools[index] = changed or pool
-        if self.checker:
-            raise_first_fault(self.checker, f"layer {layer}", hidden, chunk)
-        return state, hidden
 
     def decode(self, state: State, tokens: Any, lengths: Any) -> tuple[Logits, State]:
         """Consumes `state`."""
         logits, _, state = self.verify(state, tokens, lengths)
         return programs.first_position(logits), state
 
-    def verify(
-        self, state: State, tokens: Any, lengths: Any
-    ) -> tuple[Float32[Array, "batch tokens vocab"], Hidden, State]:
-        """A step of a few tokens, with the logits and the last hidden state at every position. Consumes `state`."""
+    def verify(self, state: State, tokens: Any, lengths: Any, *handed: Hidden) -> tuple[Any, Hidden, State]:
+        """A step of a few tokens, with the logits and the last hidden state at every position. Consumes `state`.
+
+        The logits are None if the head is on another card.
+        """
         if not self.replays:
-            hidden, state = self.prefill(state, tokens, lengths)
-            return self.logits(hidden, 0, tokens.shape[1]), hidden, state
-        state, (logits, hidden) = self._replayed(programs.few_tokens, state, (tokens, lengths))
+            hidden, state = self.prefill(state, tokens, lengths, *handed)
+            return None if self.model.head is None else self.logits(hidden, 0, tokens.shape[1]), hidden, state
+        state, (logits, hidden) = self._replayed(programs.few_tokens, state, (tokens, lengths, *handed))
         return logits, hidden, state
 
     def last_logits(self, hidden: Hidden, lengths: Any) -> Logits:
@@ -249,9 +220,9 @@ class Runner:
         with self._stepping():
             return [pool.holdings() for pool in self.pools]
 
-    def save_profile(self, path: Path) -> None:
+    def uses(self) -> Uses:
         with self._stepping():
-            write_profile(path, self.pools)
+            return uses_of(self.pools)
 
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:

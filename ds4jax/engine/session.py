@@ -1,6 +1,7 @@
 """One sequence's state, and feeding tokens to it."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,9 +14,11 @@ from jaxtyping import Array, Float32, Int32
 
 from converters import Ds4jaxError
 from ds4jax.engine.checks import file_path, token_ids
-from ds4jax.engine.chunks import Chunks
-from ds4jax.engine.runner import Runner, StateLost
+from ds4jax.engine.chunks import Chunks, padded
+from ds4jax.engine.runner import StateLost
 from ds4jax.engine.snapshots.saved import Saving
+from ds4jax.engine.split.peers import Peers
+from ds4jax.engine.split.pipeline import Runs
 from ds4jax.engine.steps import Hidden, State
 
 LOGIT_ROWS = 128  # positions whose logits are on the device at once
@@ -32,8 +35,15 @@ class Snapshot(NamedTuple):
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self.recent))
 
 
-_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
+_copy_together = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 _only = jax.jit(lambda logits: logits[0])
+
+
+def _copy(tree: Any) -> Any:
+    """In one call for each card."""
+    leaves, structure = jax.tree.flatten(tree)
+    cards = itertools.groupby(leaves, lambda leaf: leaf.devices())
+    return jax.tree.unflatten(structure, [leaf for _, own in cards for leaf in _copy_together(list(own))])
 
 
 class Session:
@@ -41,7 +51,8 @@ class Session:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Runs,
+        peers: Peers,
         new_state: Callable[[], State],
         saving: Saving,
         chunks: Chunks,
@@ -49,7 +60,7 @@ class Session:
         context: int,
         vocab: int,
     ) -> None:
-        self._runner, self._new_state, self._saving = runner, new_state, saving
+        self._runner, self._peers, self._new_state, self._saving = runner, peers, new_state, saving
         self._context, self._chunking, self._vocab = context, chunks, vocab
         self._tokens: list[int] = []
         self._state: State | None = None  # None until it is needed, and after a step that did not finish
@@ -81,22 +92,24 @@ class Session:
         with self._appending([]):
             state = self._state
         assert state
-        self._saving.save(path, self._tokens, state)
+        with self._peers.together():
+            self._saving.save(path, self._tokens, state)
 
     def _load(self, path: Path) -> None:
-        self._tokens, self._state = self._saving.load(path, self._new_state, context=self._context, vocab=self._vocab)
+        with self._peers.together():
+            loaded = self._saving.load(path, self._new_state, context=self._context, vocab=self._vocab)
+        self._tokens, self._state = loaded
 
     def _decode_step(self, token: Int32[np.ndarray, "1 1"], length: int) -> Float32[Array, " vocab"]:
         return _only(self._step(self._runner.decode, token, np.array([length], np.int32)))
 
-    def _step(self, run: Callable[..., tuple[Any, State]], *inputs: Any, past: Sequence[int] | None = None) -> Any:
-        """`past` is the tokens in the state, if those are not the session's."""
+    def _step(self, run: Callable[..., tuple[Any, State]], *inputs: Any) -> Any:
         while True:
             try:
                 result, self._state = run(self._state, *inputs)
                 return result
             except StateLost:
-                self._compute_state(self._tokens if past is None else past)
+                self._compute_state(self._tokens)
 
     def _compute_state(self, tokens: Sequence[int]) -> None:
         self._state = None
@@ -139,7 +152,11 @@ class Session:
             assert self._state
             self._runner.prepare(self._state, chunks=sizes, widths=widths)
             for size in sorted(sizes):
-                yield self._prefill_chunk(np.zeros(0, np.int32), size, self._tokens)[0]
+                done: list[tuple[Hidden, int]] = []
+                while not done:
+                    cuts = [(0, min(size, self._chunking.largest))]
+                    done += self._prefill_chunks(np.zeros(0, np.int32), cuts, self._tokens)
+                yield done[0][0]
 
     def _compile(self, prompts: Sequence[int], *, decode: bool) -> Float32[Array, " vocab"]:
         """Runs the programs for prompts of these lengths on padding alone, which changes nothing. Returns logits that
@@ -190,21 +207,26 @@ class Session:
         """A chunk's hidden state is freed when the next chunk starts."""
         past = self.tokens if past is None else past
         while ids.size:
-            hidden, length = self._prefill_chunk(ids, next(self._chunking.cut(len(ids)))[1], past)
-            past += ids[:length].tolist()
-            yield hidden, length
-            if (ids := ids[length:]).size:
-                hidden.delete()
+            for hidden, length in self._prefill_chunks(ids, list(self._chunking.cut(len(ids))), past):
+                past += ids[:length].tolist()
+                yield hidden, length
+                if (ids := ids[length:]).size:
+                    hidden.delete()
 
-    def _prefill_chunk(self, ids: Int32[np.ndarray, " tokens"], size: int, past: list[int]) -> tuple[Hidden, int]:
-        """Of the first ids, padded to `size`; or to less, if memory runs out. Also returns how many it took."""
-        while True:
-            size = min(size, self._chunking.largest)
-            length = min(len(ids), size)
-            inputs = np.pad(ids[:length], (0, size - length))[None], np.array([length], np.int32)
+    def _prefill_chunks(
+        self, ids: Int32[np.ndarray, " tokens"], cuts: list[tuple[int, int]], past: list[int]
+    ) -> Iterator[tuple[Hidden, int]]:
+        """Stops short after a fault that another try may not meet, with the state that `past` then gives."""
+        assert self._state
+        outputs = self._runner.prefill_each(self._state, padded(ids, cuts))
+        for length, size in cuts:
             try:
-                return self._step(self._runner.prefill, *inputs, past=past), length
+                hidden, self._state = next(outputs)
             except Exception as error:
-                if not self._chunking.shrink(error, size):
+                if not isinstance(error, StateLost) and not self._chunking.shrink(error, size):
                     raise
-            self._compute_state(past)
+                break
+            yield hidden, length
+        else:
+            return
+        self._compute_state(past)

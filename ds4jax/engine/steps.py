@@ -26,6 +26,16 @@ def begin(embed: Any, tokens: Array, starts: Array, lengths: Array) -> tuple[Hid
     return embed(tokens), Chunk(tokens, starts, lengths), starts + lengths
 
 
+def resume(tokens: Array, starts: Array, lengths: Array) -> tuple[Chunk, Array]:
+    """In place of `begin`, on a card that is handed its hidden state."""
+    return Chunk(tokens, starts, lengths), starts + lengths
+
+
+def first_layer(pools: Pools | list[Pool]) -> int:
+    """Not 0, if they are those of a later card."""
+    return min(pool.layers[0] for pool in pools)
+
+
 def pool_index(pools: Pools | list[Pool], layer: int) -> int:
     return next(index for index, pool in enumerate(pools) if layer in pool.layers)
 
@@ -61,14 +71,24 @@ def _prefetch(block: Any, pool: Pool, x: Array, chunk: Chunk, layer: Array) -> P
 
 
 def run_model(
-    model: Model, pools: Pools, state: State, tokens: Array, lengths: Array, *, prefetch: bool = False
+    model: Model,
+    pools: Pools,
+    state: State,
+    tokens: Array,
+    lengths: Array,
+    handed: Hidden | None = None,
+    *,
+    prefetch: bool = False,
 ) -> tuple[Hidden, Pools, State]:
-    """All but the head. Prefetching pays only in a program whose launches may overlap."""
+    """All but the head. Prefetching pays only in a program whose launches may overlap.
+
+    `handed` is the output of the card before, if `model` holds only some later layers.
+    """
     # Traced once for each kind of layer. JAX's caches would keep a lasting function's pools, and their RAM, alive.
     run, guess = (jax.jit(functools.partial(function)) for function in (run_block, _prefetch))
-    hidden, chunk, ends = begin(model.embed, tokens, state.positions, lengths)
+    hidden, chunk, ends = begin(model.embed if handed is None else lambda _: handed, tokens, state.positions, lengths)
     updated, layers, x = list(pools), [], None
-    for layer, (block, layer_state) in enumerate(zip(model.blocks, state.layers, strict=True)):
+    for layer, (block, layer_state) in enumerate(zip(model.blocks, state.layers, strict=True), first_layer(pools)):
         pool = updated[index := pool_index(pools, layer)]
         if prefetch and x is not None and not pool.calls_back:
             pool = guess(block, pool, x, chunk, np.int32(layer))

@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,10 +17,23 @@ from pallas_kernels.quant import QuantMatrix, decode
 _decode = jax.jit(decode, static_argnums=(1, 2))
 
 
+def _hollow(shape: tuple[int, ...], dtype: type) -> Any:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 class FileWeights:
-    def __init__(self, files: ModelFiles, device: jax.Device, advance: Callable[[int], None]) -> None:
-        """`advance` is told of the bytes loaded."""
+    def __init__(
+        self,
+        files: ModelFiles,
+        device: jax.Device,
+        advance: Callable[[int], None],
+        own: Container[str] | None = None,
+    ) -> None:
+        """`advance` is told of the bytes loaded. A tensor that is not this device's `own` is given as zeros that take
+        no memory.
+        """
         self._files, self._device, self._advance = files, device, advance
+        self._own = files.tensors if own is None else own
         self._samples: dict[str, bytes] = {}
         self.tables: list[DiskTable] = []  # those handed out
 
@@ -27,8 +41,12 @@ class FileWeights:
         return name in self._files.tensors
 
     def _load(self, names: list[str]) -> QuantMatrix:
-        parts, info = [self._files.read(name) for name in names], self._files.tensors[names[0]]
+        own, info = names[0] in self._own, self._files.tensors[names[0]]
+        parts = [self._files.read(name, None if own else range(1)) for name in names]
         self._samples |= {name: part[0].tobytes() for name, part in zip(names, parts, strict=True)}
+        if not own:
+            rows = sum(self._files.tensors[name].packed_shape[0] for name in names)
+            return QuantMatrix(_hollow((rows, info.packed_shape[1]), np.int32), info.format, info.shape[-1])
         words = jax.device_put(parts[0] if len(parts) == 1 else np.concatenate(parts), self._device)
         self._advance(words.nbytes)
         return QuantMatrix(words, info.format, info.shape[-1])
@@ -46,6 +64,8 @@ class FileWeights:
 
     def array(self, name: str) -> Shaped[Array, "..."]:
         matrix = self._load([name])
+        if name not in self._own:
+            return _hollow(self._files.tensors[name].shape, np.float32)
         return _decode(matrix.words, matrix.format, matrix.columns).reshape(self._files.tensors[name].shape)
 
     def table(self, name: str) -> DiskTable:

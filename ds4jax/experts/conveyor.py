@@ -76,7 +76,7 @@ class Conveyor:
 
     def deliver(self, layer: int) -> None:
         """Waits for the layer before, starts on the next layer's experts, and returns when this one's are there."""
-        if layer == 0:
+        if layer - 1 not in self._index_of:
             self._start(layer)
         if layer + 1 in self._index_of:
             self._start(layer + 1)

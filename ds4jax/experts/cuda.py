@@ -42,6 +42,11 @@ def on_card(ordinal: int) -> Iterator[None]:
         call("cuDevicePrimaryCtxRelease_v2", card)
 
 
+def card_count() -> int:
+    call("cuInit", 0)
+    return ask("cuDeviceGetCount")
+
+
 def memory_bytes(ordinal: int) -> tuple[int, int]:
     """What is free once this process has its context, and the total."""
     total = ctypes.c_uint64()

@@ -73,9 +73,9 @@ class Pool:
 
     def holdings(self) -> tuple[Keys, Keys]:
         """The experts in RAM, and those on the device. Waits for the steps so far."""
-        assert self.pager
-        rows, experts = np.nonzero(np.array(self.directory.slots) >= 0)
-        in_ram = np.array(self.pager.host.held(), int).reshape(-1, 2)
+        held = np.array(self.directory.slots) >= 0 if self.cache else np.ones((len(self.layers), self.experts), bool)
+        rows, experts = np.nonzero(held)
+        in_ram = np.array(self.pager.host.held() if self.pager else [], int).reshape(-1, 2)
         return in_ram, np.stack([np.array(self.layers)[rows], experts], axis=1)
 
     def with_directory(self, directory: Directory) -> "Pool":

@@ -18,6 +18,8 @@ MAX_BYTES = 16 << 20
 MAX_USES = 1e9
 REMEDY = "name another file, or delete this one"
 
+Uses = dict[int, list[float]]  # of each expert, by layer
+
 
 def read_profile(path: Path, shape: tuple[int, int]) -> Float32[np.ndarray, "layers experts"]:
     """A file that is not there yet is a profile of no uses. Whether it could be written is checked too."""
@@ -51,11 +53,17 @@ def read_profile(path: Path, shape: tuple[int, int]) -> Float32[np.ndarray, "lay
     return np.abs(uses).astype(np.float32)  # −0 would rank as a negative number
 
 
-def write_profile(path: Path, pools: Sequence[Pool]) -> None:
-    """Replaces the file in one move."""
-    rows: dict[int, list[float]] = {}
+def uses_of(pools: Sequence[Pool]) -> Uses:
+    """Those of a resident pool are not counted."""
+    rows: Uses = {}
     for pool in pools:
-        rows |= dict(zip(pool.layers, np.array(pool.directory.uses, float)[-1].round(3).tolist(), strict=True))
+        uses = np.array(pool.directory.uses, float)[-1] if pool.cache else np.zeros((len(pool.layers), pool.experts))
+        rows |= dict(zip(pool.layers, uses.round(3).tolist(), strict=True))
+    return rows
+
+
+def write_profile(path: Path, rows: Uses) -> None:
+    """Replaces the file in one move."""
     text = json.dumps({"format": FORMAT, "version": VERSION, "uses": [rows[layer] for layer in sorted(rows)]})
     try:
         with replacing(path) as file:

@@ -48,6 +48,8 @@ class Scheduler:
 
         With `on_fatal`, an error that only a new process can cure stops the scheduler, and its jobs get no end.
         """
+        if not engine._peers.alone:
+            raise Ds4jaxError("a scheduler needs every card in one process: its choices go by this process's clock")
         ram_bytes, self._on_fatal = _auto_ram_bytes(engine) if ram_bytes is None else ram_bytes, on_fatal
         self.context, self._engine, self._seats = engine.context, engine, engine._plan.parallel
         self._capacity, self._origin = self._seats + queue, digest(f"{engine._digest} {engine._pages}".encode())

@@ -1,8 +1,9 @@
 """Sharing the device among the answers in progress."""
 
 import functools
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ds4jax.engine.batching.answer import Answer, error_text
 from ds4jax.engine.batching.rows import Places
 from ds4jax.engine.batching.watch import Counts
 from ds4jax.engine.batching.writer import Writer
-from ds4jax.engine.chunks import Chunks
+from ds4jax.engine.chunks import Chunks, padded
 from ds4jax.engine.engine import Engine
 from ds4jax.engine.faults import is_fatal
 from ds4jax.engine.snapshots.cache import PrefixCache
@@ -18,6 +19,15 @@ from ds4jax.engine.snapshots.cache import PrefixCache
 MIN_SNAPSHOT_TOKENS = 32  # fewer are as quick to compute again
 SNAPSHOT_INTERVAL = 8192  # in a long prompt; or four chunks, if that is less
 SHARED_CHUNK_DIVISOR = 4  # a chunk is so much shorter while others wait for it
+CHUNKS_PER_CARD = 4  # in a lone answer's turn, for each card but one: the cards overlap only within a turn
+
+
+def _announced(answer: Answer, position: int, cuts: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    for length, size in cuts:
+        if answer.job.on_chunk:
+            answer.job.on_chunk(position, length, size)
+        yield length, size
+        position += length
 
 
 class Turns:
@@ -29,6 +39,7 @@ class Turns:
         writer = functools.partial(Writer, self._runner, vocab=engine._vocab, ends=engine.tokenizer.stops)
         self._alone, self._together = writer(places.bench), writer(places.batch)
         self._owed_seconds, self._overtook = 0.0, False
+        self._depth = max(1, CHUNKS_PER_CARD * (len(engine._plan.cards) - 1))
         self._size = 0  # of the chunk that is running
         self.healthy, self._raises_fatal = True, raises_fatal
 
@@ -40,7 +51,7 @@ class Turns:
             self._together.compile()
 
     def take(self, active: list[Answer], waiting: Sequence[Answer], goes_on: Callable[[], bool]) -> None:
-        """One chunk, or decode for as long as `goes_on` and the others allow."""
+        """One chunk, or a few on several cards; or decode for as long as `goes_on` and the others allow."""
         reading = [answer for answer in active if answer.position != answer.goal]
         writing = [answer for answer in active if answer not in reading]
         involved, start = writing, time.perf_counter()
@@ -78,13 +89,12 @@ class Turns:
         if shared and not runner.streaming:  # where experts stream, a short chunk takes as long
             short = (size for size in chunks.sizes if size <= chunks.largest // SHARED_CHUNK_DIVISOR)
             chunks = Chunks(max(short, default=chunks.largest), streaming=False)
-        length, size = next(chunks.cut(stop - position))
-        self._size = size
-        tokens = np.pad(np.array(answer.trail.tokens[position : position + length], np.int32), (0, size - length))
-        if answer.job.on_chunk:
-            answer.job.on_chunk(position, length, size)
-        hidden, places.bench.state = runner.prefill(places.bench.state, tokens[None], np.array([length], np.int32))
-        hidden.block_until_ready().delete()
+        cuts = list(itertools.islice(chunks.cut(stop - position), 1 if shared else self._depth))
+        length, self._size = sum(length for length, _ in cuts), cuts[0][1]
+        inputs = padded(answer.trail.tokens[position : position + length], _announced(answer, position, cuts))
+        for hidden, state in runner.prefill_each(places.bench.state, inputs):
+            places.bench.state = state
+            hidden.block_until_ready().delete()
         self._size = 0
         answer.position = position = position + length
         places.note(answer)

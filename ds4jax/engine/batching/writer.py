@@ -13,14 +13,14 @@ from ds4jax.engine.batching.answer import Answer
 from ds4jax.engine.batching.crew import IDLE, Crew, key_after
 from ds4jax.engine.batching.rows import Rows
 from ds4jax.engine.bursts import MAX_BURST, Burst, burst_size, choose
-from ds4jax.engine.runner import Runner
 from ds4jax.engine.sampling import NOT_FINITE, Draws, Filters
+from ds4jax.engine.split.pipeline import Runs
 
 POLL_SECONDS = 0.001  # while every row waits for its guide
 
 
 class Writer:
-    def __init__(self, runner: Runner, rows: Rows, vocab: int, ends: Collection[int]) -> None:
+    def __init__(self, runner: Runs, rows: Rows, vocab: int, ends: Collection[int]) -> None:
         self._runner, self._rows, self._vocab, self._size = runner, rows, vocab, 1
         self._ends = np.isin(np.arange(vocab), list(ends))
 

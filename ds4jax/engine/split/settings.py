@@ -1,0 +1,58 @@
+"""Reading `layer_split`, and choosing the devices for it."""
+
+import collections
+import itertools
+import operator
+import re
+from typing import Any
+
+import jax
+
+from converters import Ds4jaxError
+
+_order = operator.attrgetter("process_index", "id")
+
+
+def split_setting(name: str, value: Any) -> tuple[int, ...] | None:
+    """The first layer of each card but the first: none for None. Reads "auto" as None."""
+    if value is None:
+        return ()
+    text = ",".join(map(repr, value)) if isinstance(value, list | tuple) else str(value).strip().lower()
+    if text == "auto":
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}( ?, ?[0-9]{1,9})*", text):
+        raise Ds4jaxError(f"{name} must be 'auto', a layer's number, or several such as '16,32'; not {value!r}")
+    starts = tuple(map(int, text.split(",")))
+    if any(start >= end for start, end in itertools.pairwise((0, *starts))):
+        raise Ds4jaxError(f"{name} {text} leaves a card with no layer: the numbers must rise, from 1 or more")
+    return starts
+
+
+def _named(starts: tuple[int, ...] | None) -> str:
+    return f"layer_split {','.join(map(str, starts or ['auto']))}"
+
+
+def choose_devices(starts: tuple[int, ...] | None, first: jax.Device) -> list[jax.Device]:
+    """Of the kind of this process's `first`, in order. Every process gets one before any gets a second."""
+    if starts == ():
+        return [first]
+    by_process = collections.defaultdict(list)
+    for device in sorted(first.client.devices(), key=_order):
+        by_process[device.process_index].append(device)
+    devices = [device for rank in itertools.zip_longest(*by_process.values()) for device in rank if device]
+    count = len(devices) if starts is None else len(starts) + 1
+    if count < len(by_process):
+        raise Ds4jaxError(f"{_named(starts)} makes {count} parts, but each of {len(by_process)} processes needs one")
+    return sorted(devices[:count], key=_order)
+
+
+def checked_devices(devices: list[jax.Device], starts: tuple[int, ...] | None, layers: int) -> list[jax.Device]:
+    """Once the model is open. Leaves out those for which it has no layer."""
+    if starts and starts[-1] >= layers:
+        raise Ds4jaxError(f"{_named(starts)} is past the model's last layer, which is {layers - 1}")
+    if starts and len(starts) >= len(devices):
+        found = f"{len(devices)} {devices[0].platform.upper()} device{'s' * (len(devices) > 1)}"
+        raise Ds4jaxError(f"{_named(starts)} makes {len(starts) + 1} parts, but JAX finds only {found}")
+    if len(devices) > layers and devices[0].process_index != devices[-1].process_index:
+        raise Ds4jaxError(f"{_named(starts)} finds {len(devices)} devices for only {layers} layers: give the layers")
+    return devices[:layers]
