@@ -85,7 +85,9 @@ def bench(
     step_incr: Annotated[int, typer.Option(min=1, help="Add this between lengths.")] = 2048,
     step_mul: Annotated[float, typer.Option(min=1, max=1e9, help="Above 1, multiply by this instead.")] = 1,
     gen_tokens: Annotated[int, typer.Option("--gen-tokens", "--tokens", "-n", min=0, help="At each length.")] = 128,
-    ctx_alloc: Annotated[int | None, typer.Option(help="Default: ctx-max + gen-tokens + 1.")] = None,
+    ctx_alloc: Annotated[
+        int | None, typer.Option("--ctx-alloc", "--max-context", help="Default: ctx-max + gen-tokens + 1.")
+    ] = None,
     teacher_forced: Annotated[bool, typer.Option("--teacher-forced-decode", help="Decode the file's tokens.")] = False,
     csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: standard output.")] = None,
     show_output: Annotated[bool, typer.Option("--show-output", help="Print the decoded text.")] = False,

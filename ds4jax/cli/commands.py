@@ -77,6 +77,7 @@ def run(
     if prompt is None and prompt_file is None:
         if raw_prompt or spec or mtp:
             raise UsageError("--raw-prompt, --spec and --mtp are not for a chat: give -p TEXT or --prompt-file FILE")
+        loading.stay_alone("a chat")
         template = Request(thinking=think, max_tokens=tokens, stop=stop or (), filters=filters, seed=seed)
         with loading.engine(model, context=context) as engine, open_replies(engine) as (replies, _):
             chat(replies, template, system=system)

@@ -24,7 +24,7 @@ from ds4jax.engine.loading import planned
 def _machine_checks(loading: Loading) -> Iterator[Check]:
     limits = machine.GpuLimits(limit_bytes("gpu_memory", loading.gpu_memory), loading.vram_reserve_mib * machine.MIB)
     try:
-        device = machine.find_device(loading.options["device"], limits)
+        device = machine.find_device(loading.options["device"], limits, None if loading.layer_split else 1)
     except ds4jax.Ds4jaxError as error:
         missing = Finding("FAILED", str(error), "the checks below are of the CPU")
         yield Check("GPU", lambda: missing)
@@ -66,6 +66,7 @@ def doctor(
     loading: Loading,
 ) -> None:
     """Test this machine, and a model if one is given, and print a report for a bug tracker."""
+    loading.stay_alone("doctor")
     statuses = []
     for checks in (_machine_checks(loading), () if model is None else _model_checks(model, context, loading)):
         for name, finding in findings(checks):

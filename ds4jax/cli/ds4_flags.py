@@ -28,8 +28,8 @@ REFUSED = {
     "--metal": "use --cuda or --cpu",
     "--gpu-vram": "set --gpu-memory",
     "--simulate-used-memory": "set --expert-cache and --host-cache",
-    "--gpu-devices": "choose one card with CUDA_VISIBLE_DEVICES",
-    "--cuda-tensor-parallel": "a model runs on one card",
+    "--gpu-devices": "choose cards with CUDA_VISIBLE_DEVICES, and set --layer-split",
+    "--cuda-tensor-parallel": "set --layer-split",
 }
 
 

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
+import jax
 import typer
 
 import ds4jax
@@ -15,9 +17,13 @@ from ds4jax.cli.common import UsageError, checking_flags, progress_bar, say
 from ds4jax.engine.checks import budget_bytes, chunk_setting, file_path, limit_bytes, one_of
 from ds4jax.engine.kernels import kernels_off
 from ds4jax.engine.loading import DTYPES, KV_TYPES, VRAM_RESERVE_MIB
+from ds4jax.engine.split.settings import split_setting
 
 Context = Annotated[
-    int | None, typer.Option("--ctx", "-c", min=1, help="The most tokens to hold. Default: 32,768 if there is room.")
+    int | None,
+    typer.Option(
+        "--ctx", "-c", "--max-context", min=1, help="The most tokens to hold. Default: 32,768 if there is room."
+    ),
 ]
 Mtp = Annotated[str | None, typer.Option(help="A GGUF with the model's draft head. Implies --spec 4.")]
 
@@ -33,6 +39,12 @@ def _option(text: str, *names: str, check: Callable[[str, str], object] | None =
 
 
 _budget = functools.partial(budget_bytes, expert_bytes=1)
+_CLUSTER = ("coordinator", "processes", "process_id")
+
+
+def _address(name: str, value: str) -> None:
+    if not (match := re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", value, re.ASCII)) or not 0 < int(match[1]) < 65536:
+        raise ds4jax.Ds4jaxError(f"{name} must be a host and a port, such as node1:7100, not {value!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +84,40 @@ class Loading:
     check: Annotated[bool, _option("Compare each kernel with its reference as the model runs.", "--check")] = False
     cuda: Annotated[bool, _option("Fail if there is no NVIDIA GPU.", "--cuda")] = False
     cpu: Annotated[bool, _option("Run on the CPU even if there is a GPU.", "--cpu")] = False
+    layer_split: Annotated[
+        str | None,
+        _option("Use several GPUs: each further one's first layer, as in 16,32; or auto.", check=split_setting),
+    ] = None
+    coordinator: Annotated[
+        str | None, _option("To split over machines: HOST:PORT, where process 0 listens.", check=_address)
+    ] = None
+    processes: Annotated[int | None, _option("How many processes take part in that.", min=2)] = None
+    process_id: Annotated[int | None, _option("Which of them this is, from 0.", min=0)] = None
 
     def __post_init__(self) -> None:
         if self.cuda and self.cpu:
             raise UsageError("give one of --cuda and --cpu, not both")
+        if any(given := [getattr(self, name) is not None for name in _CLUSTER]):
+            if not all(given) or self.layer_split is None:
+                raise UsageError("--coordinator, --processes and --process-id go together, and with --layer-split")
+            if (self.process_id or 0) >= (self.processes or 0):
+                raise UsageError(f"--process-id must be less than --processes, which is {self.processes}")
+
+    def join(self) -> None:
+        """Waits for the other processes, if there are any."""
+        if self.coordinator:
+            say(f"waiting for {self.processes} processes at {self.coordinator}")
+            arguments = self.coordinator, self.processes, self.process_id
+            jax.distributed.initialize(*arguments, cluster_detection_method="deactivate")
+
+    def stay_alone(self, what: str) -> None:
+        if self.coordinator:
+            raise UsageError(f"{what} runs in one process: --coordinator is for run -p, perplexity, bench and plan")
 
     @property
     def options(self) -> dict[str, Any]:
         """For `ds4jax.load`."""
-        options = {name: value for name, value in vars(self).items() if name not in ("cuda", "cpu")}
+        options = {name: value for name, value in vars(self).items() if name not in ("cuda", "cpu", *_CLUSTER)}
         chunk = int(self.prefill_chunk) if self.prefill_chunk.isdigit() else self.prefill_chunk
         return options | {"prefill_chunk": chunk, "device": "cuda" if self.cuda else "cpu" if self.cpu else "auto"}
 
@@ -91,6 +128,7 @@ class Loading:
 
     @contextlib.contextmanager
     def engine(self, model: str, **options: Any) -> Iterator[ds4jax.Engine]:
+        self.join()
         start = time.perf_counter()
         with progress_bar("loading") as progress:
             engine = ds4jax.load(model, progress=progress, **self.options, **options)

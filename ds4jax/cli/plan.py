@@ -23,22 +23,29 @@ def _section(title: str, rows: dict[str, int]) -> Iterator[str]:
     yield from (f"  {name:50}{size_text(size):>10}" for name, size in rows.items() if size)
 
 
-def memory_lines(plan: Plan, *, gpu: bool) -> Iterator[str]:
+def _device_rows(plan: Plan) -> dict[str, int]:
     experts, slots = sum(pool.keys for pool in plan.pools), sum(pool.slots for pool in plan.pools)
-    in_ram = sum(pool.host_slots for pool in plan.pools)
-    cache_bytes = sum(pool.host_slots * pool.layout.record_bytes for pool in plan.pools)
-    device = {
+    return {
         "dense weights": plan.dense_bytes,
         f"context of {plan.context:,} tokens" + f", {plan.parallel} at once" * (plan.parallel > 1): plan.state_bytes,
         f"scratch for chunks of {plan.chunk:,} tokens": plan.scratch_bytes,
         f"pool of {slots:,} of {experts:,} experts": plan.pool_bytes,
     }
+
+
+def memory_lines(plan: Plan, *, gpu: bool) -> Iterator[str]:
+    plans, in_ram = [card.plan for card in plan.cards] or [plan], sum(pool.host_slots for pool in plan.pools)
+    cache_bytes = sum(pool.host_slots * pool.layout.record_bytes for pool in plan.pools)
     host = {f"cache of {in_ram:,} experts": cache_bytes, "read buffers": plan.host_bytes - cache_bytes}
     host["the process itself"] = plan.process_bytes
-    if gpu:
-        yield from _section("GPU memory", device | {"driver and programs": CONTEXT_BYTES + LATER_BYTES})
-    yield from _section("RAM", host if gpu else device | host)
-    if plan.streaming and in_ram < experts:
+    driver = {"driver and programs": (CONTEXT_BYTES + LATER_BYTES) * gpu}
+    for index, (device, layers, _, own) in enumerate(plan.cards):
+        title = f"Card {index} ({device.device_kind}): layers {layers[0]} to {layers[-1]}"
+        yield from _section(title, _device_rows(own) | driver)
+    if gpu and not plan.cards:
+        yield from _section("GPU memory", _device_rows(plan) | driver)
+    yield from _section("RAM", host if gpu or plan.cards else _device_rows(plan) | host)
+    if any(own.streaming and pool.host_slots < pool.keys for own in plans for pool in own.pools):
         yield from _section("Disk", {"experts, read when they are missed": plan.expert_bytes})
 
 
@@ -66,6 +73,7 @@ def plan(
     with checking_flags():
         parallel_setting("--parallel", parallel)
     options = loading.plan_options
+    loading.join()
     with (
         planned(model, context=context, mtp=mtp, parallel=parallel, **options) as (files, _, device, compute, made),
         contextlib.closing(files),
@@ -73,7 +81,9 @@ def plan(
         gpu = device.platform == "gpu"
         print(f"{files.architecture} on {device.device_kind}")
         print(*memory_lines(made, gpu=gpu), sep="\n", flush=True)
-        if compute.backend == ALL_KERNELS and not loading.check:
+        if made.cards:
+            print("Speed is estimated only for one card: `ds4jax bench` measures it.")
+        elif compute.backend == ALL_KERNELS and not loading.check:
             rates = measure_rates(files, device)
             print(*speed_lines(made, rates, Forecast(files, made, rates)), sep="\n")
         else:

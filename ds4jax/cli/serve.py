@@ -88,6 +88,7 @@ def serve(
     from ds4jax.server.guards import host_name
     from ds4jax.supervisor.supervisor import Supervisor
 
+    loading.stay_alone("serve")
     models, ignored = sort_words(words or [], refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)
     model, *others = models + ([] if model_flag is None else [model_flag]) or [DEFAULT_MODEL]
     if others:
