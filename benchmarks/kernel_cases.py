@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from pallas_kernels.attention import windowed_attention
 from pallas_kernels.caches import SLACK, Compression, Normed, update_caches
-from pallas_kernels.delta import FEW_TOKENS, Inputs, Parameters, gated_delta, recurrence_shapes
+from pallas_kernels.delta import FEW_TOKENS, Parameters, gated_delta, recurrence_shapes
+from pallas_kernels.delta import Inputs as DeltaInputs
 from pallas_kernels.hyper import HyperConfig, read_streams
 from pallas_kernels.indexer import score_rows, top_rows
 from pallas_kernels.matmul import Partial, Projection, matmul, project
@@ -142,7 +143,7 @@ def _delta(tokens: int, heads: int = 48, key_heads: int = 16, width: int = 128) 
 
     def operands() -> tuple[Any, ...]:
         wide, gates = _partial(1, tokens, channels + values, splits=1), _partial(1, tokens, 2 * heads)
-        inputs = Inputs(*wide.cut([channels, values]), *gates.cut([heads, heads]))
+        inputs = DeltaInputs(*wide.cut([channels, values]), *gates.cut([heads, heads]))
         parameters = Parameters(_floats(channels, 4), -jnp.abs(_floats(heads)), _floats(heads), _floats(width))
         state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         return inputs, parameters, state, jnp.zeros(1, jnp.int32), jnp.full(1, tokens)
