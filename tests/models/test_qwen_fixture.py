@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -18,15 +19,9 @@ from tests.qwen_files import load_unoptimised, write_weights
 FIXTURE = Path(__file__).parents[3] / "shared" / "fixtures" / "qwen-flash-next"
 MODEL, DRAFT = FIXTURE / "qwen-flash-next-tiny-00001-of-00002.gguf", FIXTURE / "mtp-qwen-flash-next-tiny.gguf"
 CONTEXT = 320
+# Otherwise the weights are decoded first. Layers then share programs, and a CPU takes less than half the time.
+AS_STORED = ON_GPU or "AS_STORED" in os.environ
 pytestmark = pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent")
-
-
-@pytest.fixture(scope="module", params=("float32", "auto") if ON_GPU else ("float32",))
-def engine(request):
-    """A GPU's default is bfloat16, and runs its kernels."""
-    engine = (load_unoptimised if request.param == "float32" else ds4jax.load)(MODEL, mtp=DRAFT, context=CONTEXT)
-    assert ("Pallas" in str(engine)) == (request.param == "auto")
-    return engine
 
 
 def in_float32(path, *sources):
@@ -40,14 +35,16 @@ def in_float32(path, *sources):
     return write_weights(path, weights, keys)
 
 
-@pytest.fixture(scope="module")
-def stepping(engine, tmp_path_factory):
-    """For many steps. A CPU gets the weights decoded, or it would spend its time on that; and layers share programs."""
-    if ON_GPU:
-        return engine
-    folder = tmp_path_factory.mktemp("decoded")
-    model = in_float32(folder / "model.gguf", *sorted(FIXTURE.glob("qwen*.gguf")))
-    return load_unoptimised(model, mtp=in_float32(folder / "draft.gguf", DRAFT), context=CONTEXT)
+@pytest.fixture(scope="module", params=("float32", "auto") if ON_GPU else ("float32",))
+def engine(request, tmp_path_factory):
+    """A GPU's default is bfloat16, and runs its kernels."""
+    model, draft, folder = MODEL, DRAFT, tmp_path_factory.mktemp("decoded")
+    if not AS_STORED:
+        model = in_float32(folder / "model.gguf", *sorted(FIXTURE.glob("qwen*.gguf")))
+        draft = in_float32(folder / "draft.gguf", DRAFT)
+    engine = (load_unoptimised if request.param == "float32" else ds4jax.load)(model, mtp=draft, context=CONTEXT)
+    assert ("Pallas" in str(engine)) == (request.param == "auto")
+    return engine
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +74,9 @@ def test_chunks(engine, expected, monkeypatch):
     check(engine, got, expected["logits"])
 
 
-def test_token_by_token(stepping, expected):
-    session = stepping.session()
-    check(stepping, np.stack([session.decode(token) for token in expected["tokens"]]), expected["logits"])
+def test_token_by_token(engine, expected):
+    session = engine.session()
+    check(engine, np.stack([session.decode(token) for token in expected["tokens"]]), expected["logits"])
 
 
 @pytest.fixture(scope="module")
@@ -108,13 +105,13 @@ def test_draft_head(engine, expected, follow, way):
     check(engine, np.stack(got), expected["mtp_logits"][taken])
 
 
-def test_draft_head_token_by_token(stepping, expected, follow):
-    head, got = stepping._draft_head, []
+def test_draft_head_token_by_token(engine, expected, follow):
+    head, got = engine._draft_head, []
     state = head.start()
     for position in range(len(expected["tokens"]) - 1):
         state = follow(head, state, [position], 1)
         got += [head.logits(state[0].streams)] if position in expected["mtp_positions"] else []
-    check(stepping, np.stack(got), expected["mtp_logits"])
+    check(engine, np.stack(got), expected["mtp_logits"])
 
 
 def test_text_gives_the_reference_tokens(engine, expected):
