@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from ds4jax.models.base import Compute, Weights
 from pallas_kernels.matmul import Partial, Projection, matmul, project, swiglu
+from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.norm import inverse_rms
 
 
@@ -69,7 +70,10 @@ class SwiGLU(Linear):
 def together(x: Float[Array, "*tokens inputs"], *layers: Linear) -> list[Partial]:
     """The outputs for all these layers' names, in order. In decode they take one launch."""
     compute, projections = layers[0].compute, [layer.projections() for layer in layers]
-    products = iter(project(x.astype(compute.dtype), list(itertools.chain(*projections)), backend=compute.backend))
+    x, every = x.astype(compute.dtype), list(itertools.chain(*projections))
+    # Apart, products are lowered once for each format, and not for each mix of formats.
+    launches = [every] if x.size <= MAX_TOKENS * x.shape[-1] else [[projection] for projection in every]
+    products = (product for launch in launches for product in project(x, launch, backend=compute.backend))
     return [
         y for layer, own in zip(layers, projections, strict=True) for y in layer.outputs([next(products) for _ in own])
     ]
