@@ -45,7 +45,7 @@ def models(tmp_path_factory):
         tmp_path_factory.mktemp("plain"),
         {n: tmp_path_factory.mktemp(n, False) for n in ("deepseek", "qwen")},
     )
-    with mock.patch.object(type(SHAPES["tiny"]), "ratios", [0, 0, 0, 128]):  # an indexer is slow to compile
+    with mock.patch.object(type(SHAPES["tiny"]), "ratios", [0] * 4):  # compressors are slow to compile
         deepseek = write_deepseek(plain / "deepseek.gguf", layers=4, **SHAPE)
     weights = qwen_weights()
     for name in [name for name in weights if name.startswith("blk.")]:

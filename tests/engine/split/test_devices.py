@@ -6,8 +6,17 @@ from pathlib import Path
 
 def test_on_four_devices(tmp_path):
     """The number of devices is fixed when JAX starts, so these cases have a process of their own."""
-    command = [sys.executable, "-m", "pytest", "-n0", "-k", "not TestFurther", f"--basetemp={tmp_path / 'base'}"]
-    settings = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-o",
+        "addopts=--import-mode=importlib",
+        "-k",
+        "not TestFurther",
+        f"--basetemp={tmp_path / 'base'}",
+    ]
+    settings = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     cases = Path(__file__).with_name("on_four_devices.py")
     result = subprocess.run([*command, cases], env=settings, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
