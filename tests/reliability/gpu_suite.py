@@ -21,12 +21,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pallas_kernels import KERNELS
+
 ROOT = Path(__file__).parents[2]
 # Padding turns an overrun into the next allocation into an error too.
 # A CUDA call that fails is XLA's to handle; if it matters, the test fails.
 TOOLS = {"memcheck": ["--padding", "4096", "--report-api-errors", "no"], "racecheck": [], "synccheck": []}
-OPERATIONS = ("attention", "caches", "hyper", "indexer", "matmul", "mixer", "moe", "paging", "router")
-KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in OPERATIONS]
+KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in KERNELS]
 MODEL_TESTS = ["tests/models", "tests/reliability/test_shapes.py"]
 REPORTED = 86  # an exit status that pytest does not use
 

@@ -26,6 +26,7 @@ from ds4jax.models.qwen import attention, delta_net, ngrams
 from ds4jax.models.qwen.config import Config
 from ds4jax.models.qwen.moe import Moe
 from ds4jax.models.qwen.streams import Hidden, HyperConnection, Streams
+from pallas_kernels import WIDTH_MULTIPLE
 from pallas_kernels.delta.rule import SPAN
 from pallas_kernels.indexer import SCORES_PER_TOKEN
 from pallas_kernels.sparse.reference import TURNS
@@ -102,11 +103,22 @@ class QwenFlashNext(Model):
             return LayerState((recent, ngrams.state_shapes(c, batch) if layer in c.ngram_layers else ()), log)
 
         widths = c.embed, c.heads * c.head_width, c.delta_heads * c.delta_width, c.expert_width, c.shared_width
-        return Footprint(tuple(map(layer_shapes, range(len(c.recurrent)))), _scratch_bytes(c), widths)
+        on_kernels = jnp.dtype(dtype) == jnp.bfloat16 and not any(width % WIDTH_MULTIPLE for width in widths)
+        scratch = _scratch_on_kernels(c) if on_kernels and c.delta_width == WIDTH_MULTIPLE else _scratch_bytes(c)
+        return Footprint(tuple(map(layer_shapes, range(len(c.recurrent)))), scratch, widths)
+
+
+def _scratch_on_kernels(c: Config) -> int:
+    """In bytes, for each token of a chunk. A small pool takes a layer in waves, which keep two outputs."""
+    streams = 4 * c.streams * c.embed
+    delta = 7 * (c.delta_channels + c.delta_heads * c.delta_width)
+    sparse = 12 * c.heads * c.head_width + 5 * SCORES_PER_TOKEN
+    moe = streams + 6 * c.embed + 2 * c.active * (2 * c.embed + c.expert_width)
+    return max(delta, sparse, moe) + streams
 
 
 def _scratch_bytes(c: Config) -> int:
-    """For each token of a chunk."""
+    """The same on the references."""
     delta = 2 * c.delta_channels + c.delta_heads * (6 * c.delta_width + 4 * SPAN)
     gathered = 4 * c.index_tokens * c.key_heads * c.head_width // TURNS
     sparse = 5 * c.heads * c.head_width + 3 * SCORES_PER_TOKEN + gathered
