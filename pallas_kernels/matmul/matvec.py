@@ -37,7 +37,8 @@ def cut(product: Product, tiles: int) -> Cut:
     decoder = product.decoder
     steps, least = product.matrix.columns // decoder.step_columns, max(1, 2 * ROUND_PIECES // decoder.pieces)
     warps = tiles * pl.cdiv(product.matrix.rows, 8 * product.rows_per_thread(1))
-    team = next(n for n in (1, 2, WARPS) if n * warps >= ENOUGH_WARPS or n * least >= steps or n == WARPS)
+    largest = 2 if steps % WARPS == 2 and not product.up else WARPS  # splits then leave no warp idle
+    team = next(n for n in (1, 2, WARPS) if n * warps >= ENOUGH_WARPS or n * least >= steps or n == largest)
     turns = pl.cdiv(steps, team)
     options = [n for n in range(1, MAX_SPLITS + 1) if n == 1 or (turns % n == 0 and turns >= n * least)]
     splits = 1 if product.up else next((n for n in options if n * team * warps >= ENOUGH_WARPS), options[-1])

@@ -61,7 +61,7 @@ def test_many_rows_leave_a_warp_more_of_the_columns(monkeypatch, enough, team):
 
 
 def test_inputs_too_many_for_shared_memory():
-    columns = 4 * 17 * 64 - 128  # 17 turns cannot be split, and the last warp's are short
+    columns = 4 * 17 * 64  # 17 turns cannot be split
     assert MAX_TOKENS * columns > matvec.MAX_STAGED
     check("Q8_0", MAX_TOKENS, rows=17, columns=columns)
 
