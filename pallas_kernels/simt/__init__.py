@@ -6,6 +6,7 @@ primitive is one PTX instruction of Ampere or later, with a NumPy twin for the i
 """
 
 from pallas_kernels.simt.arithmetic import (
+    byte_signs,
     dot_bytes,
     fma_pairs,
     half_to_float,
@@ -39,8 +40,8 @@ from pallas_kernels.simt.registers import (
 
 __all__ = [
     "THREADS", "WARPS", "Job", "Operand", "Registers", "Thread", "apply", "await_copies", "barrier", "block_scan",
-    "block_sum", "copy_async", "dot_bytes", "fma_pairs", "full", "half_to_float", "increment", "interpret", "kernel",
-    "load", "masked_xor", "maximum", "minimum", "mma", "order_loads", "pack_pair", "permute_bytes", "popcount",
-    "reciprocal", "run", "shared", "sigmoid", "square_root", "stack", "store", "thread", "transpose_tiles",
-    "unpack_pairs", "warp_max", "warp_reduce", "where", "word_at",
+    "block_sum", "byte_signs", "copy_async", "dot_bytes", "fma_pairs", "full", "half_to_float", "increment",
+    "interpret", "kernel", "load", "masked_xor", "maximum", "minimum", "mma", "order_loads", "pack_pair",
+    "permute_bytes", "popcount", "reciprocal", "run", "shared", "sigmoid", "square_root", "stack", "store", "thread",
+    "transpose_tiles", "unpack_pairs", "warp_max", "warp_reduce", "where", "word_at",
 ]  # fmt: skip

@@ -68,6 +68,12 @@ def permute_bytes(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np
     return sum(((np.where(p < 4, low, high) >> 8 * (p & 3)) & 255) << 8 * i for i, p in enumerate(picks))  # type: ignore
 
 
+@instruction("prmt.b32 $0, $1, 0, 0xBA98;")
+def byte_signs(word: np.ndarray) -> np.ndarray:
+    """Each byte is filled with its top bit."""
+    return ((word >> 7) & 0x01010101) * 255
+
+
 @instruction("lop3.b32 $0, $1, $2, $3, 0x6a;")
 def masked_xor(a: np.ndarray, mask: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a & mask) ^ b
