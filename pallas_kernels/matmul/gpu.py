@@ -18,10 +18,13 @@ from pallas_kernels.matmul.product import Product, Projection, Tile, Tiling
 from pallas_kernels.matmul.tiled import tile_tokens, tiled
 from pallas_kernels.quant import Part, QuantMatrix
 
+MIN_ROWS_IN_BYTES = 6144
+
 
 def _kernel(product: Product, tiling: Tiling) -> Callable[..., simt.Job]:
-    """`in_bytes` does not split the columns, so it needs the many rows of several experts."""
-    return in_bytes if tiling.size == 1 and tiling.tables and product.matrix.format.name in BYTE_DECODERS else matvec
+    """`in_bytes` does not split the columns, so it needs many rows: those of several experts, or of a tall matrix."""
+    many_rows = tiling.tables or product.matrix.rows >= MIN_ROWS_IN_BYTES
+    return in_bytes if tiling.size == 1 and many_rows and product.matrix.format.name in BYTE_DECODERS else matvec
 
 
 def _multiply_all(x: Array, tiling: Tiling, tasks: Sequence[tuple[Array, Product, DTypeLike]]) -> list[Partial]:

@@ -1,4 +1,4 @@
-"""Decode for 2-bit experts, which are bound by the instructions that decode them, and not by memory.
+"""Decode for weights of a few bits, which are bound by the instructions that decode them, and not by memory.
 
 The tensor cores also multiply bytes, and an unscaled byte takes half as many instructions to make as a scaled
 bfloat16. So one token's input is rounded to 16-bit integers, with a scale for each 64, and cut into two bytes. That is
@@ -19,7 +19,8 @@ from pallas_kernels.matmul.decoder import PIECE, TABLE_WORDS, Raw, merge_last
 from pallas_kernels.matmul.product import Product, Tiling
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
-STEP_COLUMNS = 256  # of which a member has four runs of 16
+STEP_COLUMNS = 256  # of which a member has four runs of two pieces
+MAX_ROUND_BYTES = 224  # of a row. Two rounds of two rows are in registers at once
 LARGEST = 127 * 256
 ROUNDER = 1.5 * 2**23 + 128  # added to a float, it leaves the nearest integer, plus 128, in the low bits
 
@@ -31,7 +32,7 @@ def _stage(pairs: Registers, order: np.ndarray, bytes_smem: jax.Ref, scales_smem
     sizes = simt.warp_reduce(lax.max, (values.view(jnp.int32) & 0x7FFFFFFF).reduce(lax.max, 1), (1, 2))
     sizes = simt.maximum(sizes, 1 << 28).view(jnp.float32)
     rounded = (values * (LARGEST * simt.reciprocal(sizes))[:, None] + ROUNDER).view(jnp.int32)
-    rounded = rounded.reshape(-1, 2, PIECE)[..., order].reshape(-1, 4, 2, 2)
+    rounded = rounded.reshape(-1, 2 * PIECE)[..., order].reshape(-1, 4, 2, 2)
     both = simt.permute_bytes(rounded[..., 0], rounded[..., 1], 0x4051)
     high, low = (simt.permute_bytes(both[..., 0], both[..., 1], selector) for selector in (0x5410, 0x7632))
     step, place = (me.id >> 4) + THREADS // 16 * passes, 32 * me.member + 8 * (me.quad & 3)
@@ -46,7 +47,8 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
     block_rows, steps = WARPS * 8 * rows_per_thread, product.matrix.columns // STEP_COLUMNS
     row_tiles, passes = pl.cdiv(product.matrix.rows, block_rows), np.arange(0, steps, THREADS // 16)
     zeros_row = THREADS // 16 * passes.size
-    round_steps = 2 - steps % 2
+    round_steps = 2 if steps % 2 == 0 and 2 * 4 * product.matrix.row_words <= MAX_ROUND_BYTES * steps else 1
+    table = decoder.table
 
     def kernel(block: Array, x_gmem: jax.Ref, store_gmem: jax.Ref, table_gmem: jax.Ref, *refs: jax.Ref) -> None:
         *tables, out_gmem, table_smem, bytes_smem, scales_smem = refs
@@ -54,7 +56,9 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
         source, target = tile.rows(simt.full((), 0))
         column = simt.minimum((me.id >> 4) + passes, steps - 1) * STEP_COLUMNS
         column += product.decoder.column(me.quad & 3, 2 * me.member)
-        pairs = merge_last(simt.load(x_gmem, source, column[:, None], np.array([0, PIECE]), width=PIECE))
+        pairs = merge_last(
+            simt.load(x_gmem, source, column[:, None], product.decoder.column(0, np.arange(2)), width=PIECE)
+        )
 
         @pl.when(tile.size > 0)
         def _() -> None:
@@ -87,8 +91,9 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
                 return multiply(index, *carry), ahead
 
             carry, rounds = (simt.full((1, 2, 1, 2), 0.0), fetch(0)), steps // round_steps
-            if decoder.table is not None:
-                simt.copy_async(table_gmem, (0, 4 * me.id, 0), table_smem, (0, 4 * me.id, 0))
+            if decoder.codebook:
+                place = 0, 4 * me.id, np.arange(0, table.size, TABLE_WORDS)
+                simt.copy_async(table_gmem, place, table_smem, place)
             _stage(pairs, decoder.order, bytes_smem, scales_smem, me)
             simt.await_copies()
             if rounds > 1:
@@ -101,10 +106,10 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
         f"in_bytes_{product.matrix.format.name}_{product.matrix.rows}x{product.matrix.columns}",
         tiling.tiles * row_tiles,
         kernel,
-        (x, store, np.zeros((1, TABLE_WORDS), np.int32) if decoder.table is None else decoder.table(), *tiling.tables),
+        (x, store, table, *tiling.tables),
         out=(jax.ShapeDtypeStruct((tiling.outputs, row_tiles * block_rows), dtype),),
         scratch=(
-            simt.shared(1, TABLE_WORDS, jnp.int32),
+            simt.shared(1, table.size, jnp.int32),
             simt.shared(zeros_row + 1, THREADS, jnp.int32),
             simt.shared(zeros_row, 4, jnp.float32),
         ),

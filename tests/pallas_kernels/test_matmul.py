@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.matmul import Projection, matmul, matvec, project, swiglu
+from pallas_kernels.matmul import Projection, gpu, matmul, matvec, project, swiglu
+from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
 from pallas_kernels.matmul.few_tokens import BAND_VALUES, PLANES
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.product import Product
@@ -24,6 +25,15 @@ def check(name, tokens, rows, columns, groups=1):
 @pytest.mark.parametrize("tokens", [1, MAX_TOKENS + 1])
 def test_every_format_with_rows_that_fill_no_tile(name, tokens):
     check(name, tokens, rows=17, columns=768)
+
+
+@pytest.mark.parametrize("name", BYTE_DECODERS)
+def test_a_tall_matrix_in_bytes(monkeypatch, name):
+    """No weight is rounded, and an input only to 16 bits: bfloat16 weights would be ten times too far off."""
+    monkeypatch.setattr(gpu, "MIN_ROWS_IN_BYTES", 67)
+    rng = np.random.default_rng(0)
+    matrix, x = random_matrix(rng, name, 67, 512), normal(rng, 1, 512)
+    assert_near(on_kernels(matmul, x, matrix, groups=1), x @ np.asarray(matrix.decode(), np.float64).T, 2e-4)
 
 
 @pytest.mark.parametrize("tokens", [*BATCHES, TILE_TOKENS[0] + 1, TILE_TOKENS[-1], TILE_TOKENS[-1] + 1])

@@ -93,8 +93,18 @@ _OFF_BY_ONE = {
     ],
     "matmul/gpu.py": [("one token too many", "matmul edges", "tokens - first, size", "tokens - first + 1, size")],
     "matmul/byte_decoders.py": [
-        ("IQ2_XXS: a level in bytes", "moe [1-IQ2", "0xD5E7F8", "0xD5E6F8"),
         ("Q2_K: a mask in bytes", "moe [1-IQ2", "0x003C003C", "0x003C0038"),
+        ("Q4_K: a scale in bytes", "matmul bytes[Q4_K", "[1, 256]", "[1, 255]"),
+        ("Q5_K: a fifth bit in bytes", "matmul bytes[Q5_K", "0x10101010", "0x10101000"),
+        ("Q6_K: a centre in bytes", "matmul bytes[Q6_K", "1, -128)", "1, -127)"),
+    ],
+    "matmul/byte_codebooks.py": [
+        ("IQ2_XXS: a level in bytes", "moe [1-IQ2", "0xD5E7F8", "0xD5E6F8"),
+        ("IQ2_XS: a mask in bytes", "matmul bytes[IQ2_XS", "0x7FC", "0x7F8"),
+        ("IQ2_S: high bits in bytes", "matmul bytes[IQ2_S", "& 0xC00", "& 0x400"),
+        ("IQ3_XXS: negation in bytes", "matmul bytes[IQ3_XXS", "0xFEFEFEFF", "0xFDFEFEFF"),
+        ("IQ3_S: negation in bytes", "matmul bytes[IQ3_S", "0xFEFEFEFE", "0xFEFEFEFF"),
+        ("IQ4_XS: a centre in bytes", "matmul bytes[IQ4_XS", "15) - 32", "15) - 31"),
     ],
     "matmul/in_bytes.py": [
         ("inputs staged past the row", "moe [1-IQ2", "passes, steps - 1)", "passes, steps)"),
