@@ -91,10 +91,11 @@ def iq3_xxs(
     step: Registers, codes: Registers, words: Registers, factor: Registers, _: Any, table_smem: jax.Ref
 ) -> Terms:
     signs = (words[..., None] >> 7 * FOUR) & 127
-    tops = simt.stack([signs * (_SEVENS << 7), signs * (_SEVENS << 3) + (simt.popcount(signs) << 31)], -1)
+    eighth = simt.popcount(signs) * 0x80000001  # the low bits are not read, and keep this from becoming a shift
+    tops = simt.stack([signs * (_SEVENS << 7), signs * (_SEVENS << 3) + eighth], -1)
     negative = simt.byte_signs(tops).reshape(*codes.shape, 4)
-    # The product divides by 255, so it adds one to each byte that was inverted. No magnitude is zero, so none carries.
-    weights = negative * 0xFEFEFEFF + (simt.word_at(table_smem, bytes_of(codes, 4)) ^ negative)
+    # The product divides by −255, so it takes one from each byte to be inverted. No magnitude is zero, so none borrows.
+    weights = (negative * 0x01010101 + simt.word_at(table_smem, bytes_of(codes, 4))) ^ negative
     return [(_factor(factor, step) * 0.25, groups((words >> 27) | 1, weights))]
 
 

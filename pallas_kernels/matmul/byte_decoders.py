@@ -19,6 +19,7 @@ class ByteDecoder(NamedTuple):
     decode: Callable[..., Terms]  # (*raw, thread, table_smem)
     order: np.ndarray = np.arange(16)  # of the columns of two pieces, among their bytes
     codebook: str | None = None
+    round_steps: int = 2  # fetched at once; one where two would take too many registers
 
     @property
     def table(self) -> np.ndarray:
@@ -92,11 +93,11 @@ BYTE_DECODERS = {
     "IQ2_XXS": ByteDecoder(byte_codebooks.iq2_xxs, _in_each_piece(0, 4, 1, 5, 2, 6, 3, 7), "IQ2_XXS"),
     "IQ2_XS": ByteDecoder(byte_codebooks.iq2_xs, _in_each_piece(0, 4, 1, 5, 2, 6, 3, 7), "IQ2_XS"),
     "IQ2_S": ByteDecoder(byte_codebooks.iq2_s, _in_each_piece(3, 7, 2, 6, 1, 5, 0, 4), "IQ2_S"),
-    "IQ3_XXS": ByteDecoder(byte_codebooks.iq3_xxs, codebook="IQ3_XXS"),
+    "IQ3_XXS": ByteDecoder(byte_codebooks.iq3_xxs, codebook="IQ3_XXS", round_steps=1),
     "IQ3_S": ByteDecoder(byte_codebooks.iq3_s, _in_each_piece(3, 2, 1, 0, 7, 6, 5, 4), "IQ3_S"),
-    "IQ4_XS": ByteDecoder(byte_codebooks.iq4_xs, np.arange(16).reshape(2, 8).T.ravel(), "IQ4_NL"),
+    "IQ4_XS": ByteDecoder(byte_codebooks.iq4_xs, np.arange(16).reshape(2, 8).T.ravel(), "IQ4_NL", round_steps=1),
     "Q2_K": ByteDecoder(_q2_k),
-    "Q4_K": ByteDecoder(_q4_k),
-    "Q5_K": ByteDecoder(_q5_k),
-    "Q6_K": ByteDecoder(_q6_k),
+    "Q4_K": ByteDecoder(_q4_k, round_steps=1),
+    "Q5_K": ByteDecoder(_q5_k, round_steps=1),
+    "Q6_K": ByteDecoder(_q6_k, round_steps=1),
 }

@@ -6,6 +6,8 @@ closer to the exact product than bfloat16 weights are. The eight columns of a pr
 quad's members, with zeros for the other three: so a thread gets the sums of its own weights, and can scale them.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,6 @@ from pallas_kernels.matmul.product import Product, Tiling
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 STEP_COLUMNS = 256  # of which a member has four runs of two pieces
-MAX_ROUND_BYTES = 224  # of a row. Two rounds of two rows are in registers at once
 LARGEST = 127 * 256
 ROUNDER = 1.5 * 2**23 + 128  # added to a float, it leaves the nearest integer, plus 128, in the low bits
 
@@ -47,8 +48,7 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
     block_rows, steps = WARPS * 8 * rows_per_thread, product.matrix.columns // STEP_COLUMNS
     row_tiles, passes = pl.cdiv(product.matrix.rows, block_rows), np.arange(0, steps, THREADS // 16)
     zeros_row = THREADS // 16 * passes.size
-    round_steps = 2 if steps % 2 == 0 and 2 * 4 * product.matrix.row_words <= MAX_ROUND_BYTES * steps else 1
-    table = decoder.table
+    round_steps, table = math.gcd(steps, decoder.round_steps), decoder.table
 
     def kernel(block: Array, x_gmem: jax.Ref, store_gmem: jax.Ref, table_gmem: jax.Ref, *refs: jax.Ref) -> None:
         *tables, out_gmem, table_smem, bytes_smem, scales_smem = refs

@@ -102,7 +102,7 @@ _OFF_BY_ONE = {
         ("IQ2_XXS: a level in bytes", "moe [1-IQ2", "0xD5E7F8", "0xD5E6F8"),
         ("IQ2_XS: a mask in bytes", "matmul bytes[IQ2_XS", "0x7FC", "0x7F8"),
         ("IQ2_S: high bits in bytes", "matmul bytes[IQ2_S", "& 0xC00", "& 0x400"),
-        ("IQ3_XXS: negation in bytes", "matmul bytes[IQ3_XXS", "0xFEFEFEFF", "0xFDFEFEFF"),
+        ("IQ3_XXS: negation in bytes", "matmul bytes[IQ3_XXS", "* 0x01010101", "* 0x02010101"),
         ("IQ3_S: negation in bytes", "matmul bytes[IQ3_S", "0xFEFEFEFE", "0xFEFEFEFF"),
         ("IQ4_XS: a centre in bytes", "matmul bytes[IQ4_XS", "15) - 32", "15) - 31"),
     ],
