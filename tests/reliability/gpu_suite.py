@@ -29,6 +29,7 @@ ROOT = Path(__file__).parents[2]
 TOOLS = {"memcheck": ["--padding", "4096", "--report-api-errors", "no"], "racecheck": [], "synccheck": []}
 KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in KERNELS]
 MODEL_TESTS = ["tests/models", "tests/reliability/test_shapes.py"]
+FINDERS = ("memcheck", "racecheck")  # which must also find the faults of `faulty_kernel`
 REPORTED = 86  # an exit status that pytest does not use
 
 
@@ -51,11 +52,11 @@ def _fault(status: int) -> str | None:
     return {0: None, 5: "no test was chosen"}.get(status, f"exit status {status}")
 
 
-def sanitize(sanitizer: str, tool: str, pytest: list[str]) -> str | None:
+def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True) -> str | None:
     """Returns what went wrong, if anything did."""
-    # In XLA's own pool, an overrun would stay inside one large allocation. A command buffer would hide which launch.
+    # XLA's other allocators round to 2 MiB or more, which hides an overrun. A command buffer would hide which launch.
     environment = os.environ | {
-        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer=".strip(),
     }
@@ -63,9 +64,10 @@ def sanitize(sanitizer: str, tool: str, pytest: list[str]) -> str | None:
         # Toolkit 13.0's sanitizer crashes if it follows XLA into the assembler's processes.
         options = "--tool", tool, *TOOLS[tool], "--target-processes", "application-only"
         options += "--error-exitcode", str(REPORTED), "--log-file", file.name
-        status = subprocess.run([sanitizer, *options, *pytest], cwd=ROOT, env=environment).returncode
+        command = [sanitizer, *options, *command]
+        status = subprocess.run(command, cwd=ROOT, env=environment, capture_output=not show).returncode
         log = Path(file.name).read_text(errors="replace")
-    print(log, end="", flush=True)
+    print(log * show, end="", flush=True)
     summaries = re.findall(r"^=+ \w+ SUMMARY: (.*)", log, re.MULTILINE)
     if reports := [summary for summary in summaries if re.search("[1-9]", summary)]:
         return reports[0]
@@ -88,17 +90,22 @@ def main(words: list[str] | None = None) -> int:
     sanitizer = find_sanitizer(args.sanitizer) if TOOLS.keys() & set(args.stages) else ""
 
     def run(stage: str, share: int) -> str | None:
+        """A share past the last is the faulty kernel."""
         pytest = [sys.executable, "-m", "pytest", "-q", "-n0", f"--share={share}/{args.n}", f"--programs={programs}"]
         pytest += ["-k", args.k, *(args.paths or KERNEL_TESTS + MODEL_TESTS * (stage not in TOOLS))]
+        if share == args.n:
+            seen = sanitize(sanitizer, stage, [sys.executable, "-m", "tests.reliability.faulty_kernel"], show=False)
+            return None if seen and re.match(r"\d+ (error|hazard)", seen) else "a planted fault went unseen"
         if stage in TOOLS:
             return sanitize(sanitizer, stage, pytest)
         return _fault(subprocess.run(pytest, cwd=ROOT).returncode)
 
     faults = []
-    with tempfile.TemporaryDirectory() as programs, ThreadPoolExecutor(args.n) as runners:
+    with tempfile.TemporaryDirectory() as programs, ThreadPoolExecutor(args.n + 1) as runners:
         for stage in args.stages:
             start = time.monotonic()
-            fault = "; ".join(filter(None, runners.map(run, [stage] * args.n, range(args.n))))
+            shares = range(args.n + (stage in FINDERS))
+            fault = "; ".join(filter(None, runners.map(run, [stage] * len(shares), shares)))
             verdict = f"FAILED: {fault}" if fault else "passed"
             print(f"{stage}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
             faults += [stage] if fault else []

@@ -8,7 +8,8 @@ from tests.reliability import gpu_suite
 
 CLEAN = "========= ERROR SUMMARY: 0 errors"
 SANITIZER = """
-echo "$XLA_PYTHON_CLIENT_ALLOCATOR $XLA_PYTHON_CLIENT_PREALLOCATE $XLA_FLAGS $*" >> "${0%/*}/calls"
+case "$*" in *faulty_kernel) LOG="========= ERROR SUMMARY: $SEEN errors" ;; *)
+echo "$XLA_PYTHON_CLIENT_ALLOCATOR $XLA_PYTHON_CLIENT_PREALLOCATE $XLA_FLAGS $*" >> "${0%/*}/calls" ;; esac
 while [ "$1" != --log-file ]; do shift; done
 echo "$LOG" > "$2"
 exit "$STATUS"
@@ -27,9 +28,9 @@ def run(tmp_path, monkeypatch):
         (tmp_path / name).chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
 
-    def run(*words, log=CLEAN, status=0, gpu=True):
+    def run(*words, log=CLEAN, status=0, gpu=True, seen=1):
         variables = {"PATH": tmp_path, "XLA_FLAGS": "--kept", "LOG": log, "STATUS": status, "NO_GPU": int(not gpu)}
-        for name, value in variables.items():
+        for name, value in (variables | {"SEEN": seen}).items():
             monkeypatch.setenv(name, str(value))
         return gpu_suite.main(list(words)), (tmp_path / "calls").read_text().splitlines()
 
@@ -40,8 +41,13 @@ def test_every_stage_runs_and_the_sanitizer_can_see_overruns(run):
     status, (plain, *sanitized) = run()
     assert status == 0 and "tests/models" in plain and "test_moe.py" in plain
     for tool, call in zip(("memcheck", "racecheck", "synccheck"), sanitized, strict=True):
-        assert call.startswith(f"platform false --kept --xla_gpu_enable_command_buffer= --tool {tool} ")
+        assert call.startswith(f"cuda_async false --kept --xla_gpu_enable_command_buffer= --tool {tool} ")
         assert "test_moe.py" in call and "tests/models" not in call
+
+
+def test_a_sanitizer_that_misses_a_planted_fault_fails_the_suite(run, capsys):
+    assert run("--stages", "memcheck", seen=0)[0] == 1
+    assert "memcheck: FAILED: a planted fault went unseen" in capsys.readouterr().out
 
 
 def test_stages_and_tests_can_be_chosen(run):
@@ -80,5 +86,5 @@ def test_what_is_missing_is_named_in_one_line(run, tmp_path):
 
 def test_no_file_that_launches_kernels_is_left_out():
     files = (gpu_suite.ROOT / "tests/pallas_kernels").glob("test_*.py")
-    launching = {str(path.relative_to(gpu_suite.ROOT)) for path in files if "on_kernels(" in path.read_text()}
+    launching = {str(path.relative_to(gpu_suite.ROOT)) for path in files if "on_kernels" in path.read_text()}
     assert launching == set(gpu_suite.KERNEL_TESTS)
