@@ -19,7 +19,7 @@ from ds4jax.engine.sweep import Sweep
 INT8_RMS = 74  # of random bytes
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
 def _random_like(leaf: Array, scale: float) -> Array:
     if leaf.dtype == jnp.int32:
         return jax.random.bits(jax.random.key(0), leaf.shape).view(jnp.int32)
