@@ -54,9 +54,11 @@ type _Carry = tuple[Array, Pools, State, Burst]
 
 
 def run_burst(
-    model: Model, pools: Pools, state: State, burst: Burst, count: Int32[Array, ""], *, prefetch: bool
+    model: Model, pools: Pools, state: State, burst: Burst, count: Int32[Array, ""], **manner: bool
 ) -> tuple[Pools, State, Burst]:
-    """`count` times, or until every sequence has halted: feeds the tokens, and chooses the next."""
+    """`count` times, or until every sequence has halted: feeds the tokens, and chooses the next. `manner` is
+    `run_model`'s.
+    """
     streaming = any(pool.cache for pool in pools)
 
     def goes_on(carry: _Carry) -> Array:
@@ -65,7 +67,7 @@ def run_burst(
     def body(carry: _Carry) -> _Carry:
         index, changing, state, (token, chooser, verdicts) = carry
         lengths = jnp.asarray(chooser.lengths)
-        hidden, changed, state = steps.run_model(model, changing or pools, state, token, lengths, prefetch=prefetch)
+        hidden, changed, state = steps.run_model(model, changing or pools, state, token, lengths, None, **manner)
         token, verdict, chooser = chooser.choose(model.head(hidden)[:, 0])
         return index + 1, changed if streaming else (), state, Burst(token, chooser, verdicts.at[index].set(verdict))
 

@@ -59,16 +59,16 @@ def logits(head: Flat, hidden: Hidden, first: int, count: int) -> Array:
 
 
 def few_tokens(
-    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Array, ...], *, prefetch: bool
+    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Array, ...], **manner: bool
 ) -> tuple[tuple[Pools, State], tuple[Array | None, Hidden]]:
     model, resident, (changing, state) = fixed[0].module, fixed[1], carried
-    hidden, pools, state = steps.run_model(model, changing or resident, state, *inputs, prefetch=prefetch)
+    hidden, pools, state = steps.run_model(model, changing or resident, state, *inputs, **manner)
     return (pools if changing else (), state), (None if model.head is None else model.head(hidden), hidden)
 
 
 def burst(
-    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Burst, Array], *, prefetch: bool
+    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Burst, Array], **manner: bool
 ) -> tuple[tuple[Pools, State], Burst]:
     (model, resident), (changing, state) = fixed, carried
-    pools, state, after = run_burst(model.module, changing or resident, state, *inputs, prefetch=prefetch)
+    pools, state, after = run_burst(model.module, changing or resident, state, *inputs, **manner)
     return (pools if changing else (), state), after

@@ -16,6 +16,24 @@ from jax import lax
 _copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 _copy_into = jax.jit(lambda _, tree: jax.tree.map(jnp.copy, tree), donate_argnums=0, keep_unused=True)
 
+MAX_FENCED_BYTES, MAX_TRIES = 32 << 20, 24
+
+
+def fenced(allocate: Callable[[], Any], size_bytes: int) -> tuple[Any, list[Any]]:
+    """Returns a buffer, and its two neighbours if they can be had.
+
+    XLA takes the smallest gap that fits. While the neighbours live, the buffer's own gap is that one, whatever else is
+    freed.
+    """
+    step, held = -(-size_bytes // 256) * 256, {}
+    for _ in range(MAX_TRIES):
+        buffer = allocate()
+        held[buffer.unsafe_buffer_pointer()] = buffer
+        for address in held:
+            if address - step in held and address + step in held:
+                return held[address], [held[address - step], held[address + step]]
+    return buffer, []
+
 
 class _Buffers(NamedTuple):
     inputs: Any
@@ -37,18 +55,26 @@ class Replay:
         into = jax.jit(lambda *args: function(*args[:3]), donate_argnums=(1, 3), keep_unused=True)
         self._program = start_compiling(into.lower(*example, self._new_outputs()))
         self._buffers: _Buffers | None = None  # None after a call that did not return
+        self._fences: list[jax.Array] = []
 
     @functools.cached_property
     def _placeholder(self) -> Callable[[], jax.Array]:
         size = self._program.result().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
         return jax.jit(lambda: lax.empty((size,), jnp.uint8), out_shardings=self._sharding)
 
+    def _first_placeholder(self) -> jax.Array:
+        self._fences.clear()
+        size_bytes = (placeholder := self._placeholder()).size
+        if placeholder.device.platform == "gpu" and 0 < size_bytes <= MAX_FENCED_BYTES:
+            placeholder, self._fences = fenced(self._placeholder, size_bytes)
+        return placeholder
+
     def _new_outputs(self) -> Any:
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=self._sharding), self._outputs)
 
     def __call__(self, fixed: Any, carried: Any, inputs: Any) -> tuple[Any, Any]:
         inputs, buffers, self._buffers = jax.device_put(inputs, self._sharding), self._buffers, None
-        buffers = buffers or _Buffers(_copy(inputs), self._new_outputs(), self._placeholder())
+        buffers = buffers or _Buffers(_copy(inputs), self._new_outputs(), self._first_placeholder())
         inputs = _copy_into(buffers.inputs, inputs)
         buffers.placeholder.delete()
         carried, outputs = self._program.result()(fixed, carried, inputs, buffers.outputs)

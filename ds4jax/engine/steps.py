@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Float, Float32, Int32
 
 from ds4jax.experts.pool import Pool
@@ -15,6 +16,8 @@ from pallas_kernels import turned_off
 Hidden = Float32[Array, "batch tokens ..."]
 Logits = Float32[Array, "batch vocab"]
 Pools = tuple[Pool, ...]
+
+PART_ENDS = (5, 11, 23)  # in layers. Each part takes the GPU about as long as the host needs to hand over the next
 
 
 class State(NamedTuple):
@@ -70,6 +73,12 @@ def _prefetch(block: Any, pool: Pool, x: Array, chunk: Chunk, layer: Array) -> P
     return pool.prefetch(layer, _chosen(block.route(x, chunk.tokens), chunk))
 
 
+def _end_part(hidden: Hidden) -> Hidden:
+    """Ends a command buffer, as any callback does. A GPU starts on one only when the host has handed all of it over."""
+    like = jax.ShapeDtypeStruct(hidden.shape, hidden.dtype)
+    return buffer_callback(lambda *_: None, like, input_output_aliases={0: 0})(hidden)
+
+
 def run_model(
     model: Model,
     pools: Pools,
@@ -79,8 +88,10 @@ def run_model(
     handed: Hidden | None = None,
     *,
     prefetch: bool = False,
+    in_parts: bool = False,
 ) -> tuple[Hidden, Pools, State]:
-    """All but the head. Prefetching pays only in a program whose launches may overlap.
+    """All but the head. Prefetching pays only in a program whose launches may overlap, and `in_parts` only in one that
+    waits for the host in an early layer.
 
     `handed` is the output of the card before, if `model` holds only some later layers.
     """
@@ -95,6 +106,8 @@ def run_model(
         changed, layer_state, hidden, x = run(block, pool, layer_state, hidden, chunk, np.int32(layer))
         updated[index] = changed or pool
         layers.append(layer_state)
+        if in_parts and len(layers) in PART_ENDS:
+            hidden = _end_part(hidden)
     return hidden, tuple(updated), State(ends, tuple(layers))
 
 
