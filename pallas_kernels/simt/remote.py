@@ -39,6 +39,27 @@ def load_remote(address: tuple[Array, Array], row_words: int, row: Array, column
     return Registers(primitive(twin, build, arrays, count, jnp.int32), (*operands[0].shape, 4))
 
 
+def store_remote(
+    address: tuple[Array, Array], row_words: int, row: Array, column: Operand, words: Registers, *, mask: Registers
+) -> None:
+    """The reverse of `load_remote`, where `mask` holds. Only a later launch may read those words."""
+    operands = broadcast(*address, row, column, mask.astype(jnp.int32), *(words[..., i] for i in range(4)))
+
+    def twin(low: np.ndarray, high: np.ndarray, rows: np.ndarray, columns: np.ndarray, *rest: np.ndarray) -> None:
+        line, own = words_at(np.array([low[0, 0], high[0, 0]]), int(rows[0, 0]) * row_words, row_words), rest[0] != 0
+        if (columns[own] % 4).any() or row_words % 4:
+            raise IndexError(f"Misaligned store to a row of {row_words} words in the host's memory")
+        line[columns[own][:, None] + np.arange(4)] = np.stack(rest[1:], axis=-1)[own]
+
+    def build(*operands: list) -> None:
+        text = f"{{.reg .b64 a; .reg .pred p; mov.b64 a, {{$0, $1}}; mad.wide.u32 a, $2, {4 * row_words}, a; "
+        text += "mad.wide.u32 a, $3, 4, a; setp.ne.s32 p, $4, 0; @p st.global.v4.b32 [a], {$5,$6,$7,$8};}"
+        for inputs in zip(*operands, strict=True):
+            lowering.ptx(text, inputs)
+
+    primitive(twin, build, [x.value for x in operands], 0, jnp.int32)
+
+
 def microseconds() -> Registers:
     """A clock that wraps. It stands still in the interpreter."""
     if interpreting.value:
