@@ -19,6 +19,7 @@ from pallas_kernels.matmul import Partial
 from pallas_kernels.mixer import Written
 from pallas_kernels.paging.reference import read
 from pallas_kernels.rows import decode
+from pallas_kernels.sparse.records import NOT_WANTED, read_blocks
 
 KERNEL_NOT_FINITE, NEITHER_FINITE = 2.0**120, 2.0**121  # in place of an error
 RUNS, LEAST_RUN = 16, 128  # a reference takes a chunk in up to so many runs of tokens, which bounds its memory
@@ -193,15 +194,42 @@ def _blocks(reference: Reference, got: Any, starts: Array, lengths: Array, **ope
     want = reference(starts=starts, lengths=lengths, **operands) if reference else got
     steps, ratio = jnp.arange(got.queries.shape[1]), got.caches.ratio
     positions, sequences = starts[:, None] + steps, jnp.arange(len(starts))[:, None]
+    places = positions if operands.get("origins") is None else positions - operands["origins"][:, None]
 
     def owned(x: Any) -> list[Array]:
-        rows = [decode(cache[sequences, positions], jnp.float32) for cache in (x.caches.keys, x.caches.values)]
+        rows = [decode(cache[sequences, places], jnp.float32) for cache in (x.caches.keys, x.caches.values)]
         block = x.caches.block_keys[sequences, positions // ratio]
         return [x.queries, x.index_queries, *rows, jnp.where((positions % ratio == ratio - 1)[..., None], block, 0)]
 
     errors = _worst(jax.tree.map(functools.partial(_error, axes=2), owned(got), owned(want)))
     ring = _error(got.caches.ring, want.caches.ring)[:, None]
     return jnp.where(steps < lengths[:, None], jnp.maximum(errors, ring), 0).ravel()
+
+
+def _stored(reference: Reference, result: Array, new: Any, starts: Array, lengths: Array, **_: Any) -> Array:
+    """The rows are read back from RAM."""
+    if not reference:
+        return jnp.float32(0)
+    steps, ratio = jnp.arange(new[0].shape[1]), reference.keywords["ratio"]  # type: ignore[attr-defined]
+    real, (blocks, rows) = steps < lengths[:, None], jnp.divmod(starts[:, None] + steps, ratio)
+
+    def compare(held: Array, want: Array) -> Array:
+        return _error(held[jnp.arange(len(real))[:, None], steps, rows], want, real[..., None, None], axes=2)
+
+    return _worst(jax.tree.map(compare, read_blocks(result, new, jnp.where(real, blocks, -1), ratio), new)).ravel()
+
+
+def _staged(reference: Reference, result: Any, moves: Array, **operands: Any) -> Array:
+    """Bits are compared, since rows past the end may be NaN."""
+
+    def compare(got: Array, want: Array) -> Array:
+        return _error(*(jnp.nan_to_num(x).view(f"int{8 * x.dtype.itemsize}") for x in (got, want)), axes=0)
+
+    def wanted(x: Array) -> Array:
+        return jnp.where((moves != NOT_WANTED)[..., None], x.reshape(*moves.shape, -1), 0)
+
+    both = result, reference(moves=moves, **operands) if reference else result
+    return _worst(jax.tree.map(compare, *((jax.tree.map(wanted, staged), slots) for staged, slots in both)))
 
 
 def _placed(reference: Reference, result: Any, **operands: Any) -> Array:
@@ -232,5 +260,5 @@ CONTRACTS: dict[str, Callable[..., Array]] = {
     "mix_streams": _mixed, "route_by_softmax": _routes_by_softmax, "route_beside_shared": _routes_by_softmax,
     "update_blocks": _blocks, "score_blocks": _block_scores, "attend_blocks": _block_attention,
     "place": _placed, "fetch": _fetched, "fetch_ahead": _landed,
-    "gated_delta": _recurrence,
+    "gated_delta": _recurrence, "store_rows": _stored, "stage_blocks": _staged,
 }  # fmt: skip

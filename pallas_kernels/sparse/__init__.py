@@ -13,10 +13,14 @@ from pallas_kernels.indexer import best_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
 from pallas_kernels.rows import Rows
-from pallas_kernels.sparse import gather_gpu, reference, scores_gpu, update_gpu
+from pallas_kernels.sparse import gather_gpu, records, records_gpu, reference, scores_gpu, update_gpu
 from pallas_kernels.sparse.operands import Caches, Inputs, Updated
+from pallas_kernels.sparse.records import Pair
 
-__all__ = ["Caches", "Inputs", "Updated", "attend_blocks", "score_blocks", "select_blocks", "update_blocks"]
+__all__ = [
+    "Caches", "Inputs", "Updated", "attend_blocks", "score_blocks", "select_blocks", "stage_blocks", "store_rows",
+    "update_blocks",
+]  # fmt: skip
 
 
 @operation("frequencies", "epsilon")
@@ -25,6 +29,7 @@ def update_blocks(
     caches: Caches,
     starts: Int32[Array, " batch"],
     lengths: Int32[Array, " batch"],
+    origins: Int32[Array, " batch"] | None = None,  # the position of the first row of keys and values, if not 0
     *,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -36,7 +41,7 @@ def update_blocks(
     past a sequence's length write nothing. The ring has `SLACK` spare rows, so that many tokens can be written again.
     """
     run = (update_gpu if backend == "gpu" else reference).update_blocks
-    return run(inputs, caches, starts, lengths, frequencies, epsilon)
+    return run(inputs, caches, starts, lengths, origins, frequencies, epsilon)
 
 
 @operation()
@@ -85,3 +90,38 @@ def attend_blocks(
     """
     run = (gather_gpu if backend == "gpu" else reference).attend_blocks
     return run(queries, gates, positions, selected, keys, values, ratio)
+
+
+@operation("ratio")
+def store_rows(
+    address: Int32[Array, "batch 2"],
+    new: Pair,  # [batch, tokens, key_heads, width]
+    starts: Int32[Array, " batch"],
+    lengths: Int32[Array, " batch"],
+    *,
+    ratio: int,
+    backend: Backend,
+) -> Int32[Array, "batch 2"]:
+    """Writes each sequence's first `lengths` rows to its records in pinned RAM, from position `starts` on.
+
+    Returns the address again. XLA knows nothing of that memory: only using the result keeps the write, and puts it
+    before a read.
+    """
+    return (records_gpu if backend == "gpu" else records).store_rows(address, new, starts, lengths, ratio)
+
+
+@operation("ratio")
+def stage_blocks(
+    address: Int32[Array, "batch 2"],
+    slots: Pair,  # [batch, slots · ratio, key_heads, width]
+    blocks: Int32[Array, "batch entries"],
+    moves: Int32[Array, "batch entries"],
+    *,
+    ratio: int,
+    backend: Backend,
+) -> tuple[Pair, Pair]:
+    """Returns the blocks' rows one after another, undefined where the move is `NOT_WANTED`; and the slots.
+
+    A move `TO_SLOT` also fills the block's slot, which no other entry may then read or fill.
+    """
+    return (records_gpu if backend == "gpu" else records).stage_blocks(address, slots, blocks, moves, ratio)

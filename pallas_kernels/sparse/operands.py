@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.caches import Normed
+from pallas_kernels.caches import SLACK, Normed
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import Rows
 
@@ -27,7 +27,7 @@ class Caches(NamedTuple):
 
     @property
     def ratio(self) -> int:
-        return self.keys.shape[1] // self.block_keys.shape[1]
+        return self.ring.shape[1] - SLACK
 
 
 class Updated(NamedTuple):

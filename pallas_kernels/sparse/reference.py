@@ -21,7 +21,13 @@ def _rotate_halves(x: Array, positions: Array, frequencies: tuple[float, ...]) -
 
 
 def update_blocks(
-    inputs: Inputs, caches: Caches, starts: Array, lengths: Array, frequencies: tuple[float, ...], epsilon: float
+    inputs: Inputs,
+    caches: Caches,
+    starts: Array,
+    lengths: Array,
+    origins: Array | None,
+    frequencies: tuple[float, ...],
+    epsilon: float,
 ) -> Updated:
     raw, ratio, size, width = inputs.raw_keys.x.total(), caches.ratio, caches.ring.shape[1], caches.keys.shape[-1]
     (batch, tokens, index_width), first, end = raw.shape, starts[:, None], (starts + lengths)[:, None]
@@ -39,6 +45,7 @@ def update_blocks(
     own = jnp.take_along_axis(raw, jnp.maximum(members - first[..., None], 0), axis=1, mode="clip")
     means = jnp.where(members < first[..., None], earlier, own).reshape(batch, -1, ratio, index_width).mean(2)
     pooled, places = turned(means, inputs.raw_keys.gain, blocks * ratio), jnp.where(positions < end, positions, -1)
+    places = places if origins is None else places - origins[:, None]
     return Updated(
         turned(heads(inputs.queries.x, 2 * width)[..., :width], inputs.queries.gain).astype(caches.block_keys.dtype),
         turned(heads(inputs.index_queries.x, index_width), inputs.index_queries.gain).astype(caches.block_keys.dtype),

@@ -109,15 +109,22 @@ def _pool(raw: Normed, refs: Caches, ratio: int, bounds: tuple[Array, Array], ta
 
 
 def update_blocks(
-    inputs: Inputs, caches: Caches, starts: Array, lengths: Array, frequencies: tuple[float, ...], epsilon: float
+    inputs: Inputs,
+    caches: Caches,
+    starts: Array,
+    lengths: Array,
+    origins: Array | None,
+    frequencies: tuple[float, ...],
+    epsilon: float,
 ) -> Updated:
     (batch, tokens, index_width), (_, capacity, _, width) = inputs.raw_keys.x.shape, caches.keys.shape
     if width % WIDTH_MULTIPLE or index_width % WIDTH_MULTIPLE:
         raise ValueError(f"sparse: widths {width} and {index_width} are not multiples of {WIDTH_MULTIPLE}")
     first, ratio = starts[:, None], caches.ratio
     positions = first + np.arange(tokens)
-    real = positions < jnp.minimum(first + lengths[:, None], capacity)
-    rows = jnp.where(real, positions + capacity * np.arange(batch)[:, None], -1).reshape(1, -1)
+    places, begin = (x if origins is None else x - origins[:, None] for x in (positions, first))
+    real = places < jnp.minimum(begin + lengths[:, None], capacity)
+    rows = jnp.where(real, places + capacity * np.arange(batch)[:, None], -1).reshape(1, -1)
     block_table = turn_table(first - first % ratio + np.arange(0, tokens, ratio), frequencies)
     heads = functools.partial(_heads, table=turn_table(positions, frequencies), epsilon=epsilon)
     refs = jax.tree.map(lambda x: jax.new_ref(x.reshape(-1, x.shape[-1])), caches)

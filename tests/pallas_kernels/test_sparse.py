@@ -54,6 +54,19 @@ def test_update(tokens, width, int8, starts, lengths):
         assert_near(decode(actual, jnp.float32), decode(expected, jnp.float32), tolerance)
 
 
+def test_update_can_write_a_chunk_to_rows_of_its_own():
+    rng, starts, lengths = np.random.default_rng(0), np.int32([0, 3, 7, 22, 39, 5]), np.int32([1, 1, 0, 1, 1, 1])
+    x, gains, caches = random_update(rng, 6, 1, 256, 10, int8=True)
+
+    def own_rows(caches):
+        keys, values = jax.tree.map(lambda y: np.asarray(y)[np.arange(6), starts][:, None], caches[1:3])
+        return caches._replace(keys=keys, values=values)
+
+    want = on_kernels(update_blocks, inputs_of(x, gains), caches, starts, lengths, **OPTIONS).caches
+    got = on_kernels(update_blocks, inputs_of(x, gains), own_rows(caches), starts, lengths, starts, **OPTIONS).caches
+    jax.tree.map(np.testing.assert_array_equal, got, own_rows(want))
+
+
 @pytest.mark.parametrize("run", [on_kernels, on_reference])
 def test_lowering_the_position_undoes_tokens_exactly(run):
     """The first sequence never sees a draft. The second's steps are filled with them, from every place in a block.
