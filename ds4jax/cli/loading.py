@@ -78,6 +78,9 @@ class Loading:
         str,
         _option("The context's caches: auto (as --dtype) or int8.", check=functools.partial(one_of, choices=KV_TYPES)),
     ] = "auto"
+    kv_resident: Annotated[
+        int | None, _option("Keep Qwen's keys and values in RAM, and only this many tokens' on the GPU.", min=1)
+    ] = None
     kernels: Annotated[
         str, _option("The GPU kernels to use: all, none, or all but some, as in -attention,-moe.", check=kernels_off)
     ] = "all"

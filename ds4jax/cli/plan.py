@@ -25,9 +25,10 @@ def _section(title: str, rows: dict[str, int]) -> Iterator[str]:
 
 def _device_rows(plan: Plan) -> dict[str, int]:
     experts, slots = sum(pool.keys for pool in plan.pools), sum(pool.slots for pool in plan.pools)
+    context = f"context of {plan.context:,} tokens" + (f" ({plan.kv_resident:,} here)" if plan.kv_resident else "")
     return {
         "dense weights": plan.dense_bytes,
-        f"context of {plan.context:,} tokens" + f", {plan.parallel} at once" * (plan.parallel > 1): plan.state_bytes,
+        context + f", {plan.parallel} at once" * (plan.parallel > 1): plan.state_bytes,
         f"scratch for chunks of {plan.chunk:,} tokens": plan.scratch_bytes,
         f"pool of {slots:,} of {experts:,} experts": plan.pool_bytes,
     }
@@ -37,6 +38,7 @@ def memory_lines(plan: Plan, *, gpu: bool) -> Iterator[str]:
     plans, in_ram = [card.plan for card in plan.cards] or [plan], sum(pool.host_slots for pool in plan.pools)
     cache_bytes = sum(pool.host_slots * pool.layout.record_bytes for pool in plan.pools)
     host = {f"cache of {in_ram:,} experts": cache_bytes, "read buffers": plan.host_bytes - cache_bytes}
+    host["the context's keys and values"] = plan.kv_ram_bytes
     host["the process itself"] = plan.process_bytes
     driver = {"driver and programs": (CONTEXT_BYTES + LATER_BYTES) * gpu}
     for index, (device, layers, _, own) in enumerate(plan.cards):

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,12 @@ from ds4jax.engine.checks import file_path, token_ids, whole
 from ds4jax.engine.chunks import Chunks
 from ds4jax.engine.generation import Generation
 from ds4jax.engine.kernels import kernels_text
+from ds4jax.engine.kv_ram import KvRam, shrunk
 from ds4jax.engine.plan import Plan, size_text
 from ds4jax.engine.sampling import Filters, Sampler, checked_seed
 from ds4jax.engine.session import Session
 from ds4jax.engine.snapshots.pages import Pages
+from ds4jax.engine.snapshots.ram_pages import RamPages
 from ds4jax.engine.snapshots.saved import Saving
 from ds4jax.engine.speculation.head import LoadedHead
 from ds4jax.engine.speculation.settings import MIN_P, speculate
@@ -31,7 +33,7 @@ from ds4jax.engine.steps import Pools, State
 from ds4jax.experts.profile import write_profile
 from ds4jax.experts.traffic import Traffic
 from ds4jax.models import ARCHITECTURES
-from ds4jax.models.base import Compute, LayerState, Model
+from ds4jax.models.base import Compute, Footprint, LayerState, Model
 from ds4jax.text import StopStrings, Tokenizer, chat_format
 
 Tokens = Sequence[int] | Int32[np.ndarray, " tokens"]
@@ -69,6 +71,7 @@ class Engine:
         digest: str,
         draft_head: LoadedHead | None = None,
         peers: Peers = ALONE,
+        kv_ram: KvRam | None = None,
     ) -> None:
         self.tokenizer, self.context = tokenizer, plan.context
         self._files, self._plan, self._compute, self._device = files, plan, compute, runner.device
@@ -77,7 +80,8 @@ class Engine:
         self._vocab, self._draft_head = files.config["vocab_size"], draft_head
         self._chunks = Chunks(plan.chunk, self._runner.streaming)
         shapes, self._digest = functools.partial(self._state_shapes, 1), digest
-        self._pages = SplitPages(shapes, plan.cards, peers) if plan.cards else Pages(shapes, self._device)
+        self._kv_ram, pages = kv_ram, RamPages if kv_ram else Pages
+        self._pages = SplitPages(shapes, plan.cards, peers) if plan.cards else pages(shapes, self._device)
 
     def __str__(self) -> str:
         plan = self._plan
@@ -86,10 +90,11 @@ class Engine:
         kernels = "checked " * bool(self._runner.checker) + kernels_text(self._compute.backend)
         held = f"streamed through {slots:,} slots" if plan.streaming else "resident"
         at_once = f", {plan.parallel} at once" if plan.parallel > 1 else ""
+        in_slots = f" ({plan.kv_resident:,} resident)" if plan.kv_resident else ""
         cards = ", ".join(f"{card.device.device_kind} from layer {card.layers[0]}" for card in plan.cards)
         return (
             f"{self._files.architecture} on {cards or self._device.device_kind}, {kernels} in {self._compute.dtype}, "
-            f"context {self.context:,}{at_once}; {experts:,} experts {held} ({size_text(plan.pool_bytes)})"
+            f"context {self.context:,}{in_slots}{at_once}; {experts:,} experts {held} ({size_text(plan.pool_bytes)})"
             + (f", and RAM holds {'all' if in_ram == experts else f'{in_ram:,}'}" if in_ram else "")
         )
 
@@ -116,20 +121,33 @@ class Engine:
             with self._peers.together():
                 write_profile(path, uses)
 
-    def _state_shapes(self, batch: int, context: int) -> tuple[LayerState, ...]:
+    def _footprint(self, batch: int, context: int) -> Footprint:
         keys, dtype, kv = self._files.config, self._compute.dtype, self._compute.kv
-        return self._architecture.footprint(keys, batch=batch, context=context, dtype=dtype, kv=kv).state
+        return self._architecture.footprint(keys, batch=batch, context=context, dtype=dtype, kv=kv)
+
+    def _state_shapes(self, batch: int, context: int) -> tuple[LayerState, ...]:
+        return self._footprint(batch, context).state
 
     def new_state(self, batch: int = 1) -> State:
         """The state of `batch` empty sequences, for `ds4jax.step`."""
-        shapes = self._state_shapes(batch := whole("batch", batch, 1), self.context)
+        if self._kv_ram:
+            raise Ds4jaxError("with kv_resident, a state needs RAM that only a session can hold: use `session`")
+        return self._blank_state(whole("batch", batch, 1))
+
+    def _state_maker(self) -> Callable[[int], State]:
+        """For whatever has one state at a time, and keeps this for as long."""
+        return self._kv_ram.lend(self._blank_state) if self._kv_ram else self.new_state
+
+    def _blank_state(self, batch: int) -> State:
+        footprint, resident = self._footprint(batch, self.context), self._plan.kv_resident
+        shapes = (shrunk(footprint, resident) if resident else footprint).state
         devices = [card.device for card in self._plan.cards for _ in card.layers] or [self._device] * len(shapes)
         positions = jax.device_put(np.zeros(batch, np.int32), self._device)
         return State(positions, tuple(map(_blank_layer, shapes, devices)))
 
     def session(self) -> Session:
         saving = Saving(self._pages, self._digest)
-        parts = self._runner, self._peers, self.new_state, saving, self._chunks
+        parts = self._runner, self._peers, functools.partial(self._state_maker(), 1), saving, self._chunks
         return Session(*parts, context=self.context, vocab=self._vocab)
 
     def restore(self, path: str | os.PathLike[str]) -> Session:

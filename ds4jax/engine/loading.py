@@ -20,6 +20,7 @@ from ds4jax.engine.cards import load_card, loaded_bytes
 from ds4jax.engine.checks import file_path, limit_bytes, one_of, whole
 from ds4jax.engine.engine import Engine
 from ds4jax.engine.kernels import choose_backend, decoded_bytes, kernels_off, token_bytes
+from ds4jax.engine.kv_ram import KvRam, shrunk
 from ds4jax.engine.plan import Card, Plan, default_context, make_plan
 from ds4jax.engine.speculation.head import head_bytes
 from ds4jax.engine.split.peers import Peers, is_local
@@ -52,6 +53,7 @@ def planned(
     kernels: str = "all",
     check: bool = False,
     layer_split: str | int | Sequence[int] | None = None,
+    kv_resident: int | None = None,
     **budgets: Any,
 ) -> Iterator[tuple[ModelFiles, ModelFiles | None, jax.Device, Compute, Plan]]:
     """Opens a model and any draft head, and decides how to run them. The model stays open unless an exception comes."""
@@ -66,6 +68,9 @@ def planned(
     limits = machine.GpuLimits(limit_bytes("gpu_memory", gpu_memory), reserve_bytes)
     table_path = None if ple_gguf is None else file_path("ple_gguf", ple_gguf)
     starts = split_setting("layer_split", layer_split)
+    resident = None if kv_resident is None else whole("kv_resident", kv_resident, 1)
+    if resident and starts != ():
+        raise Ds4jaxError("kv_resident is for one card: leave out either it or layer_split")
     place = machine.find_device(device, limits, None if starts is None else len(starts) + 1)
     devices = choose_devices(starts, place)
     peers, files, draft = Peers(devices), None, None
@@ -84,9 +89,15 @@ def planned(
         @functools.cache
         def footprint_at(context: int) -> Footprint:
             try:
-                return architecture.footprint(files.config, batch=1, context=context, dtype=dtype, kv=kv_type)
+                footprint = architecture.footprint(files.config, batch=1, context=context, dtype=dtype, kv=kv_type)
             except ValueError as error:
                 raise Ds4jaxError(f"kv {kv} does not suit this model: {error}") from None
+            if resident and not footprint.sparse:
+                raise Ds4jaxError(
+                    f"kv_resident is for Qwen, not {files.architecture}: DeepSeek's cache is already small, "
+                    "and Granite reads all of its own for every token"
+                )
+            return shrunk(footprint, resident) if resident and resident < context else footprint
 
         if context is None:
             context = default_context(files, footprint_at, device_bytes - head_bytes(draft))
@@ -109,6 +120,7 @@ def planned(
                 plan = planner.plan(starts or planner.balanced(context), set_aside=set_aside, **budgets)
         else:
             budgets |= {"device_bytes": rooms[0].device_bytes, "host_bytes": rooms[0].host_bytes}
+            budgets |= {"kv_resident": resident}
             plan = make_plan(files, planned_at, platform=place.platform, draft_bytes=draft_bytes, **budgets)
             plan = dataclasses.replace(plan, scratch_bytes=plan.scratch_bytes + set_aside)
         yield files, draft, place, Compute(backend, jnp.dtype(dtype), kv_type), plan
@@ -135,6 +147,7 @@ def load(
     prefetch: bool = True,
     dtype: str = "auto",
     kv: str = "auto",
+    kv_resident: int | None = None,
     device: str = "auto",
     layer_split: str | int | Sequence[int] | None = None,
     streaming: bool = False,
@@ -158,6 +171,7 @@ def load(
         prefetch: fetch a guess at each layer's misses while the layer before it runs, if RAM holds every expert.
         dtype: "bfloat16", the default on a GPU; or "float32", which always runs on the references.
         kv: "int8" keeps the caches that grow with the context in 8 bits; "auto" keeps them in `dtype`.
+        kv_resident: keep Qwen's keys and values in pinned RAM, and only this many tokens' on the device.
         device: "auto", "cuda" or "cpu".
         layer_split: the first layer of each further card, as in 26 or "16,32"; or "auto", for all, by their memory.
         streaming: page experts in on demand even if they all fit.
@@ -173,6 +187,7 @@ def load(
         context=context,
         dtype=dtype,
         kv=kv,
+        kv_resident=kv_resident,
         device=device,
         gpu_memory=gpu_memory,
         vram_reserve_mib=vram_reserve_mib,
@@ -191,7 +206,11 @@ def load(
         cards = plan.cards or (Card(place, range(shape[0]), frozenset(files.tensors), plan),)
         peers = Peers([card.device for card in cards])
         local = {index: card for index, card in enumerate(cards) if is_local(card.device)}
-        done_bytes = 0
+        done_bytes, kv_ram = 0, None
+        if plan.kv_resident:  # before the experts' RAM, which can do without being pinned
+            footprint = ARCHITECTURES[files.architecture].footprint
+            layers = footprint(files.config, batch=1, context=plan.context, dtype=compute.dtype, kv=compute.kv).state
+            kv_ram = KvRam(layers, place, sorted({1, plan.parallel}))
 
         def advance(size_bytes: int) -> None:
             nonlocal done_bytes
@@ -214,7 +233,9 @@ def load(
             raise Ds4jaxError("the processes were not all given the same model and options")
         runners = dict(zip(local, (card.runner for card in loaded), strict=True))
         runs = Pipeline(cards, runners, peers, token_shape, files.config["vocab_size"]) if plan.cards else runner
-        engine = Engine(files, tokenizer, runs, plan, compute, digest=digest, draft_head=head, peers=peers)
+        engine = Engine(
+            files, tokenizer, runs, plan, compute, digest=digest, draft_head=head, peers=peers, kv_ram=kv_ram
+        )
     if plan.streaming or files.tables:
         weakref.finalize(runner.model, files.close).atexit = False
     else:

@@ -48,6 +48,8 @@ class Plan:
     process_bytes: int  # of RAM, besides the above
     parallel: int = 1  # sequences decoded together
     cards: tuple[Card, ...] = ()  # if the model is split: the figures above are then their sums
+    kv_resident: int | None = None  # tokens whose keys and values the device holds, if not all
+    kv_ram_bytes: int = 0  # of all sequences, pinned
 
     @property
     def pool_bytes(self) -> int:
@@ -132,6 +134,7 @@ def make_plan(
     draft_bytes: int = 0,
     process_bytes: int = 0,
     parallel: str | int = 1,
+    kv_resident: int | None = None,
 ) -> Plan:
     """`device_bytes` and `host_bytes` are what is free, and `process_bytes` is the RAM taken so far.
 
@@ -149,16 +152,28 @@ def make_plan(
 
     dense = dense_size(files) + draft_bytes
     needed = least_bytes if pool_budget is None else min(pool_budget, all_bytes)
-    sequences = parallel_setting("parallel", parallel) or _auto_parallel(
-        state_size(footprint_at(context)), device_bytes - dense, all_bytes if pool_budget is None else needed
+    each_bytes, free_ram = footprint_at(context).ram_bytes, max(0, host_bytes - PROCESS_BYTES * (platform == "gpu"))
+    sequences = parallel_setting("parallel", parallel) or min(
+        _auto_parallel(
+            state_size(footprint_at(context)), device_bytes - dense, all_bytes if pool_budget is None else needed
+        ),
+        max(1, int(PARALLEL_SHARE * free_ram // each_bytes)) if each_bytes else AUTO_PARALLEL,
     )
+    if (kv_ram := _states(sequences) * each_bytes) > WHOLE_HOST_SHARE * free_ram:
+        raise Ds4jaxError(
+            f"kv_resident keeps {size_text(kv_ram)} of keys and values in RAM, but only "
+            f"{size_text(WHOLE_HOST_SHARE * free_ram)} can be spared: lower the context"
+            + " or parallel"
+            * (sequences > 1)
+        )
+    host_bytes, device_bytes = host_bytes - kv_ram, device_bytes - kv_ram * (platform != "gpu")
 
     def sizes(context: int, chunk: int, sequences: int = sequences) -> tuple[int, int, int]:
         """The state, the scratch, and the room that they leave for experts."""
         footprint = footprint_at(context)
         state, scratch = (
             _states(sequences) * state_size(footprint),
-            chunk * footprint.scratch_bytes_per_token + SLACK_BYTES,
+            chunk * footprint.scratch_bytes_per_token + footprint.staged_bytes + SLACK_BYTES,
         )
         return state, scratch, device_bytes - dense - state - scratch
 
@@ -206,4 +221,5 @@ def make_plan(
     )
     long_chunk = math.ceil(LONG_CHUNK_CHOICES * experts / files.config["expert_used_count"])
     process_bytes += PROCESS_BYTES * (platform == "gpu")
-    return Plan(context, chunk, long_chunk, dense, state, scratch, pools, streaming, process_bytes, sequences)
+    plan = Plan(context, chunk, long_chunk, dense, state, scratch, pools, streaming, process_bytes, sequences)
+    return dataclasses.replace(plan, kv_resident=kv_resident, kv_ram_bytes=kv_ram) if kv_ram else plan

@@ -29,6 +29,10 @@ class Link:
         """Makes uploads from it quick. Returns whether kernels can now read it, at its own address."""
         return True
 
+    def register(self, memory: np.ndarray) -> bool:
+        """`pin`, but a failure raises."""
+        return True
+
     def upload(self, address: int, values: np.ndarray) -> None:
         """Starts a copy to the device. `values` must stay as they are until `wait`."""
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
@@ -77,7 +81,7 @@ class CudaLink(Link):
         finally:
             cuda.ask("cuCtxPopCurrent_v2")
 
-    def _register(self, memory: np.ndarray) -> bool:
+    def register(self, memory: np.ndarray) -> bool:
         with cuda.on_card(self._ordinal):
             cuda.call("cuMemHostRegister_v2", memory.ctypes.data, memory.nbytes, _PORTABLE_AND_MAPPED)
             self._pinned.append(memory)
@@ -85,7 +89,7 @@ class CudaLink(Link):
 
     def pin(self, memory: np.ndarray) -> bool:
         try:
-            return self._pinning and self._register(memory)
+            return self._pinning and self.register(memory)
         except Ds4jaxError as error:
             pinning, self._pinning = self._pinning, False
             if pinning:

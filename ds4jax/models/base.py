@@ -98,6 +98,9 @@ class Footprint(NamedTuple):
     state: tuple[LayerState, ...]  # of `jax.ShapeDtypeStruct`
     scratch_bytes_per_token: int  # an upper bound on a prefill step's temporaries
     kernel_widths: tuple[int, ...]  # the sizes that kernels cut into tiles
+    sparse: bool = False  # each log is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
+    ram_bytes: int = 0  # of a sequence's keys and values, if they are in RAM
+    staged_bytes: int = 0  # of scratch, for reading those
 
 
 class Model(nnx.Module):

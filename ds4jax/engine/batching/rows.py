@@ -50,8 +50,10 @@ class Places:
     Otherwise it is in its seat, which is a row of the batch.
     """
 
-    def __init__(self, new_state: Callable[[int], State], seats: int, pages: Pages, cache: PrefixCache) -> None:
-        self.bench, self.batch = Rows(new_state, 1), Rows(new_state, seats)
+    def __init__(
+        self, maker: Callable[[], Callable[[int], State]], seats: int, pages: Pages, cache: PrefixCache
+    ) -> None:
+        self.bench, self.batch = Rows(maker(), 1), Rows(maker(), seats)
         self._pages, self._cache = pages, cache
         self._benched: Answer | None = None
 

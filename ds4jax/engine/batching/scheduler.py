@@ -25,7 +25,7 @@ AUTO_RAM_SHARE = 0.25  # of the RAM that the plan leaves
 
 def _auto_ram_bytes(engine: Engine) -> int:
     plan = engine._plan
-    untouched = plan.state_bytes + plan.scratch_bytes + plan.pool_bytes * plan.streaming
+    untouched = plan.state_bytes + plan.kv_ram_bytes + plan.scratch_bytes + plan.pool_bytes * plan.streaming
     untouched = 0 if engine._device.platform == "gpu" else untouched
     untouched += plan.host_bytes * any(pool.calls_back for pool in engine.pools)
     return max(0, min(AUTO_RAM_BYTES, int(AUTO_RAM_SHARE * (free_host_bytes() - untouched))))

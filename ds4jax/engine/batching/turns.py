@@ -35,7 +35,7 @@ class Turns:
 
     def __init__(self, engine: Engine, cache: PrefixCache, counts: Counts, *, raises_fatal: bool) -> None:
         self._runner, self._chunks, self._counts = engine._runner, engine._chunks, counts
-        self._places = places = Places(engine.new_state, engine._plan.parallel, engine._pages, cache)
+        self._places = places = Places(engine._state_maker, engine._plan.parallel, engine._pages, cache)
         writer = functools.partial(Writer, self._runner, vocab=engine._vocab, ends=engine.tokenizer.stops)
         self._alone, self._together = writer(places.bench), writer(places.batch)
         self._owed_seconds, self._overtook = 0.0, False

@@ -1,6 +1,7 @@
 """Sparse attention: an indexer picks blocks of tokens, and all heads attend to those and to the unfinished block."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from pallas_kernels.caches import SLACK, Normed
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import row_shapes
 from pallas_kernels.sparse import Caches, Inputs, attend_blocks, select_blocks, update_blocks
+from pallas_kernels.sparse.ram import InRam, attend_in_ram
 
 
 def state_shapes(
@@ -41,11 +43,15 @@ class Attention(nnx.Module):
         c, backend = self.config, self.inputs.compute.backend
         gated, k, v, index_q, index_k = together(x, self.inputs, self.index_inputs)
         normed = list(map(Normed, (gated, k, index_q, index_k), self.gains.get_value()))
+        *pair, block_keys = state.log
+        if in_ram := isinstance(pair[0], InRam):  # the chunk's rows get arrays of their own
+            pair = jax.tree.map(lambda like: jnp.zeros((*x.shape[:2], *like.shape[2:]), like.dtype), pair[0].slots)
         queries, index_queries, (ring, keys, values, block_keys) = update_blocks(
             Inputs(normed[0], normed[1], v, normed[2], normed[3]),
-            Caches(state.recent, *state.log),
+            Caches(state.recent, pair[0], pair[1], block_keys),
             chunk.starts,
             chunk.lengths,
+            chunk.starts if in_ram else None,
             frequencies=tuple(c.rope_base ** (-i / c.rotated) for i in range(0, c.rotated, 2)),
             epsilon=c.epsilon,
             backend=backend,
@@ -54,5 +60,10 @@ class Attention(nnx.Module):
             complete = jnp.minimum((chunk.places + 1) // self.ratio, block_keys.shape[1])
             top = min(c.index_tokens // self.ratio, block_keys.shape[1])
             selected = select_blocks(index_queries, complete, block_keys, top=top, backend=backend)
-        out = attend_blocks(queries, gated, chunk.places, selected, keys, values, ratio=self.ratio, backend=backend)
-        return together(out.reshape(*x.shape[:2], -1), self.output)[0], LayerState(ring, (keys, values, block_keys))
+        caches: list[Any] = [keys, values]
+        if in_ram:
+            operands = queries, gated, chunk.starts, chunk.lengths, selected, (keys, values), state.log[0]
+            out, *caches = attend_in_ram(*operands, blocks=block_keys.shape[1], ratio=self.ratio, backend=backend)
+        else:
+            out = attend_blocks(queries, gated, chunk.places, selected, keys, values, ratio=self.ratio, backend=backend)
+        return together(out.reshape(*x.shape[:2], -1), self.output)[0], LayerState(ring, (*caches, block_keys))

@@ -105,7 +105,7 @@ class QwenFlashNext(Model):
         widths = c.embed, c.heads * c.head_width, c.delta_heads * c.delta_width, c.expert_width, c.shared_width
         on_kernels = jnp.dtype(dtype) == jnp.bfloat16 and not any(width % WIDTH_MULTIPLE for width in widths)
         scratch = _scratch_on_kernels(c) if on_kernels and c.delta_width == WIDTH_MULTIPLE else _scratch_bytes(c)
-        return Footprint(tuple(map(layer_shapes, range(len(c.recurrent)))), scratch, widths)
+        return Footprint(tuple(map(layer_shapes, range(len(c.recurrent)))), scratch, widths, sparse=True)
 
 
 def _scratch_on_kernels(c: Config) -> int:

@@ -1,0 +1,97 @@
+"""`kv_resident`: what it changes in a footprint, and the pinned RAM that then holds the keys and values."""
+
+import gc
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from converters import Ds4jaxError
+from ds4jax.engine.plan import size_text
+from ds4jax.engine.steps import State
+from ds4jax.experts.link import allocate, link_to
+from ds4jax.models.base import Footprint, LayerState
+from pallas_kernels.simt.remote import address_of
+from pallas_kernels.sparse.ram import in_ram_shapes
+from pallas_kernels.sparse.records import record_bounds
+
+ALIGNMENT_WORDS = 32  # of a layer's records: what the device reads at once
+
+
+def ratio_of(layer: LayerState) -> int:
+    """From the shapes of a sparse attention layer without `kv_resident`, as below."""
+    return layer.log[0].shape[1] // layer.log[-1].shape[1]
+
+
+def _words(layer: LayerState) -> int:
+    """Of one sequence's records."""
+    words = layer.log[-1].shape[1] * record_bounds(layer.log[:2], ratio_of(layer))[-1] if layer.log else 0
+    return words + -words % ALIGNMENT_WORDS
+
+
+def shrunk(footprint: Footprint, resident: int) -> Footprint:
+    """With only so many tokens' keys and values on the device. One layer's are staged there at a time."""
+
+    def shrink(layer: LayerState) -> LayerState:
+        slots = in_ram_shapes(layer.log[:2], slots=math.ceil(resident / ratio_of(layer)), ratio=ratio_of(layer))
+        return layer._replace(log=(slots, layer.log[-1]))
+
+    state, words = tuple(shrink(x) if x.log else x for x in footprint.state), list(map(_words, footprint.state))
+    return footprint._replace(state=state, ram_bytes=4 * sum(words), staged_bytes=4 * max(words))
+
+
+class KvRam:
+    """Pinning is slow, and a queued launch may still use the memory: so it is lent again and again, and never freed
+    before this is.
+    """
+
+    def __init__(self, layers: Sequence[LayerState], device: jax.Device, batches: Sequence[int]) -> None:
+        """Pins enough for a state of each of these sizes now."""
+        self._device, self._link = device, link_to(device)
+        self._bounds = np.cumsum([0, *map(_words, layers)]).tolist()
+        self._spare = {batch: [self._pinned(batch)] for batch in batches}
+
+    def _pinned(self, batch: int) -> np.ndarray:
+        cause = "the GPU sees it at another address"
+        try:
+            if self._link.register(memory := allocate(batch, self._bounds[-1])):
+                return memory
+        except (Ds4jaxError, OSError) as error:
+            cause = str(error)
+        size = size_text(4 * batch * self._bounds[-1])
+        raise Ds4jaxError(f"kv_resident needs {size} of pinned RAM, which cannot be had: {cause}")
+
+    def lend(self, new_state: Callable[[int], State]) -> Callable[[int], State]:
+        """The result's states of one size all have the same RAM: each replaces the last. They must not outlive it."""
+        held: dict[int, np.ndarray] = {}
+
+        def with_ram(batch: int) -> State:
+            if batch not in held:
+                held[batch] = self._take(batch)
+
+            def attach(layer: LayerState, start: int) -> LayerState:
+                address = np.stack([address_of(row[start:]) for row in held[batch]])
+                owners = np.zeros(layer.log[0].owners.shape, np.int32)
+                address, owners = jax.device_put((address, owners), self._device)
+                return layer._replace(log=(layer.log[0]._replace(address=address, owners=owners), layer.log[-1]))
+
+            state = new_state(batch)
+            layers = zip(state.layers, self._bounds, strict=False)
+            return state._replace(layers=tuple(attach(layer, start) if layer.log else layer for layer, start in layers))
+
+        weakref.finalize(with_ram, self._take_back, held).atexit = False
+        return with_ram
+
+    def _take(self, batch: int) -> np.ndarray:
+        if not (spare := self._spare.setdefault(batch, [])):
+            gc.collect()  # an answer that was left unfinished is in a cycle
+        try:
+            return spare.pop()
+        except IndexError:
+            return self._pinned(batch)
+
+    def _take_back(self, held: dict[int, np.ndarray]) -> None:
+        for batch, memory in held.items():
+            self._spare[batch].append(memory)
