@@ -19,6 +19,7 @@ from jax.experimental import topologies
 
 from benchmarks.kernel_cases import Case, cases, paging_cases
 from benchmarks.mixer_cases import mixer_cases
+from benchmarks.record_cases import record_cases
 from ds4jax.engine.programs import OPTIONS
 
 ARCHITECTURES = ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0"]
@@ -81,9 +82,8 @@ def main() -> None:
     except RuntimeError as error:
         parser.exit(1, f"error: this needs the 'cuda' extra: {str(error).splitlines()[0]}\n")
     for tokens in args.tokens:
-        for case in (
-            case for case in (*cases(tokens), *mixer_cases(tokens), *paging_cases(tokens)) if args.only in case.name
-        ):
+        every = *cases(tokens), *mixer_cases(tokens), *paging_cases(tokens), *record_cases(tokens)
+        for case in (case for case in every if args.only in case.name):
             print(f"{tokens:5} tokens  {case.name:32} {report(case, device)}", flush=True)
 
 

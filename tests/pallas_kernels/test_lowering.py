@@ -11,17 +11,18 @@ from jax.extend import backend
 
 from benchmarks.kernel_cases import cases, paging_cases
 from benchmarks.mixer_cases import mixer_cases
+from benchmarks.record_cases import record_cases
 from pallas_kernels import operation
 
 PLAIN_PRODUCTS = ("compressors", "hyper F16", "caches")  # in prefill these need no kernel
 REPEATS = (  # in decode and in prefill, these have nothing that another case lacks
     ("sparse update bfloat16", "sparse attention late bfloat16"),
-    ("sparse update", "sparse attention early", "sparse attention late int8"),
+    ("sparse update", "sparse attention early", "sparse attention late int8", "store rows", "stage blocks"),
 )
 CASES = {
     f"{case.name}, {tokens} tokens": case
     for tokens in (1, 19_968)
-    for case in (*cases(tokens), *mixer_cases(tokens), *paging_cases(tokens))
+    for case in (*cases(tokens), *mixer_cases(tokens), *paging_cases(tokens), *record_cases(tokens))
     if tokens == 1 or not case.name.startswith(PLAIN_PRODUCTS)
     if not case.name.startswith(REPEATS[tokens > 1])
 }

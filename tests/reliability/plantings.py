@@ -156,6 +156,10 @@ _OFF_BY_ONE = {
         ("tile of one key not staged", "sparse masked", "TILE_KEYS <= last", "TILE_KEYS < last"),
         ("one head too many", "sparse masked", "real = wanted <", "real = wanted <="),
     ],
+    "sparse/records_gpu.py": [
+        ("one token too many stored", "records store", "step < length", "step <= length"),
+        ("one run too many", "records stage", "starts < _words(ref)", "starts <= _words(ref)"),
+    ],
     "sparse/scores_gpu.py": [("one run too many", "sparse scores", "places < count", "places <= count")],
     "sparse/update_gpu.py": [
         ("one run too many turned", "sparse update", "near < 2 * half", "near <= 2 * half"),
