@@ -35,7 +35,7 @@ type Results = Iterator[tuple[str, Any]]
 
 
 def _steps(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
-    session = engine.session()
+    (session := engine.session())._compile([len(prompt) - TAIL, TAIL], decode=True)
     yield "long chunks", session.prefill(prompt[:-TAIL])
     yield "a short chunk", session.prefill(prompt[-TAIL:])
     yield "decode", [session.decode(token) for token in prompt[:steps]]
@@ -50,13 +50,15 @@ def _bursts(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
     """The second layer's ring depends on every bit of the first one's attention, as sampled tokens do not."""
     session, sampler = engine.session(), Sampler(Filters(), 0, prompt, SHAPE.vocab, engine._device)
     decoding = Decoding(session, sampler.chooser)
+    decoding.compile([len(prompt) - TAIL], decode=True)
     yield "tokens from bursts", np.concatenate(list(decoding.verdicts(session.prefill(prompt[:-TAIL]), 4 * steps)))
     assert decoding.state
     yield "the ring after bursts", decoding.state.layers[-1].recent[0]
 
 
 def _rollback(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
-    (session := engine.session()).prefill(prompt[:-TAIL])
+    list((session := engine.session())._padding([len(prompt) - TAIL], widths=[8]))
+    session.prefill(prompt[:-TAIL])
     state, found = session._release(), []
     for step in range(steps):
         tokens, lengths = np.array([prompt[step : step + 8]], np.int32), np.array([8], np.int32)

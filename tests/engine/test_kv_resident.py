@@ -72,7 +72,7 @@ def test_logits_and_saved_files_are_the_same_bit_for_bit(plain, engine, tmp_path
     np.testing.assert_array_equal(*([session.decode(token) for token in TOKENS[279:]] for session in sessions))
 
 
-def test_sessions_keep_apart_and_go_back(plain, engine):
+def test_sessions_keep_apart_go_back_and_take_a_copy(plain, engine):
     first, second, want = engine.session(), engine.session(), plain.session()
     for session, tokens in ((first, TOKENS[:30]), (second, TOKENS[50:90]), (want, TOKENS[:30])):
         session.prefill(tokens)
@@ -80,7 +80,11 @@ def test_sessions_keep_apart_and_go_back(plain, engine):
     for token in TOKENS[100:120]:
         first.decode(token)
     first._restore(snapshot)
-    np.testing.assert_array_equal(*([session.decode(token) for token in TOKENS[30:50]] for session in (first, want)))
+    for token in TOKENS[90:100]:  # so that its slots hold blocks which the copy replaces
+        second.decode(token)
+    second._state, second._tokens = engine._pages.copy(first._state, 0, second._state, 0, 0, 30), first.tokens
+    due, *got = ([session.decode(token) for token in TOKENS[30:50]] for session in (want, first, second))
+    np.testing.assert_array_equal(got, [due, due])
 
 
 def test_ram_is_used_again_and_is_checked_before_it_is_saved(engine):

@@ -70,19 +70,18 @@ def test_stage_takes_each_block_from_where_it_is_told(kv):
     _alive, address, _ = in_ram(whole)
     blocks = np.int32([[0, 3, 11, -1], [4, 0, 8, 11]])
     moves = np.int32([[FROM_SLOT, FROM_RAM, TO_SLOT, NOT_WANTED], [FROM_SLOT, TO_SLOT, FROM_RAM, FROM_SLOT]])
-    reference = functools.partial(stage_blocks, ratio=4, backend="reference")
-    results = on_kernels(stage_blocks, address, slots, blocks, moves, ratio=4), reference(address, slots, blocks, moves)
-    for staged, kept in results:
-        for arrays in zip(*map(jax.tree.leaves, (whole, slots, staged, kept)), strict=True):
-            ram, before, got, after = (np.array(x).reshape(2, -1, 4 * x[0, 0].size) for x in arrays)
-            assert_same([*got[0, :3]], [before[0, 0], ram[0, 3], ram[0, 11]])
-            assert_same([*got[1]], [before[1, 1], ram[1, 0], ram[1, 8], before[1, 2]])
-            before[0, 2], before[1, 0] = ram[0, 11], ram[1, 0]
-            assert_same(after, before)
-    if kv == "int8":
-        error = jax.jit(functools.partial(CONTRACTS["stage_blocks"], reference))
-        errors = [error(results[0], moves, address=address, slots=slots, blocks=x) for x in (blocks, blocks[:, ::-1])]
-        assert errors == [0, 1]
+    staged, kept = on_kernels(stage_blocks, address, slots, blocks, moves, ratio=4)
+    for arrays in zip(*map(jax.tree.leaves, (whole, slots, staged, kept)), strict=True):
+        ram, before, got, after = (np.array(x).reshape(2, -1, 4 * x.shape[2] * x.shape[3]) for x in arrays)
+        assert_same([*got[0, :3]], [before[0, 0], ram[0, 3], ram[0, 11]])
+        assert_same([*got[1]], [before[1, 1], ram[1, 0], ram[1, 8], before[1, 2]])
+        before[0, 2], before[1, 0] = ram[0, 11], ram[1, 0]
+        assert_same(after, before)
+    if kv == "bfloat16":
+        error = jax.jit(lambda due: CONTRACTS["stage_blocks"](lambda **_: (due, kept), (staged, kept), moves))
+        wrong = np.array(staged[1])
+        wrong[1, -1, -1, -1] += 1
+        assert [error(staged), error((staged[0], wrong))] == [0, 1]
 
 
 def test_a_slot_that_is_read_stays_and_one_that_is_written_is_forgotten():
