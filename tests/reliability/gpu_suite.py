@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[2]
 # Padding turns an overrun into the next allocation into an error too.
 # A CUDA call that fails is XLA's to handle; if it matters, the test fails.
 TOOLS = {"memcheck": ["--padding", "4096", "--report-api-errors", "no"], "racecheck": [], "synccheck": []}
-KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in KERNELS]
+KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in (*KERNELS, "records")]
 MODEL_TESTS = ["tests/models", "tests/reliability/test_shapes.py"]
 FINDERS = ("memcheck", "racecheck")  # which must also find the faults of `faulty_kernel`
 REPORTED = 86  # an exit status that pytest does not use
