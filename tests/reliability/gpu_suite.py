@@ -63,6 +63,8 @@ def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True
     with tempfile.NamedTemporaryFile(suffix=".log") as file:
         # Toolkit 13.0's sanitizer crashes if it follows XLA into the assembler's processes.
         options = "--tool", tool, *TOOLS[tool], "--target-processes", "application-only"
+        # XLA's own scatter, in the references, reads a few words past a short array of indices and drops them.
+        options += "--kernel-name", "kns=mosaic_gpu_kernel"
         options += "--error-exitcode", str(REPORTED), "--log-file", file.name
         command = [sanitizer, *options, *command]
         status = subprocess.run(command, cwd=ROOT, env=environment, capture_output=not show).returncode
