@@ -26,7 +26,10 @@ from pallas_kernels import KERNELS
 ROOT = Path(__file__).parents[2]
 # Padding turns an overrun into the next allocation into an error too.
 # A CUDA call that fails is XLA's to handle; if it matters, the test fails.
-TOOLS = {"memcheck": ["--padding", "4096", "--report-api-errors", "no"], "racecheck": [], "synccheck": []}
+# XLA's own scatter, in the references, reads a few words past a short array of indices. So memcheck watches only our
+# kernels. Racecheck must watch all: it crashes in a cuBLAS product that it is told to leave out.
+_MEMCHECK = ["--padding", "4096", "--report-api-errors", "no", "--kernel-name", "kns=mosaic_gpu_kernel"]
+TOOLS = {"memcheck": _MEMCHECK, "racecheck": [], "synccheck": []}
 KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in (*KERNELS, "records")]
 MODEL_TESTS = ["tests/models", "tests/reliability/test_shapes.py"]
 FINDERS = ("memcheck", "racecheck")  # which must also find the faults of `faulty_kernel`
@@ -63,8 +66,6 @@ def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True
     with tempfile.NamedTemporaryFile(suffix=".log") as file:
         # Toolkit 13.0's sanitizer crashes if it follows XLA into the assembler's processes.
         options = "--tool", tool, *TOOLS[tool], "--target-processes", "application-only"
-        # XLA's own scatter, in the references, reads a few words past a short array of indices and drops them.
-        options += "--kernel-name", "kns=mosaic_gpu_kernel"
         options += "--error-exitcode", str(REPORTED), "--log-file", file.name
         command = [sanitizer, *options, *command]
         status = subprocess.run(command, cwd=ROOT, env=environment, capture_output=not show).returncode
