@@ -23,6 +23,13 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 
+# These go first, or one worker would end the run alone.
+SLOWEST = {
+    "test_deepseek_fixture", "test_granite", "test_shapes", "test_lowering", "test_qwen_fixture", "test_qwen",
+    "test_passes", "test_moe", "test_matmul", "test_check", "test_tiers",
+}  # fmt: skip
+
+
 def pytest_addoption(parser):
     parser.addoption("--share", default="0/1", metavar="I/N", help="run only every Nth test, from the Ith")
     parser.addoption("--programs", metavar="FOLDER", help="keep compiled programs here, for other runs")
@@ -31,7 +38,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)  # after -k
 def pytest_collection_modifyitems(config, items):
     index, count = map(int, config.getoption("share").split("/"))
-    items[:] = items[index::count]
+    items[:] = sorted(items[index::count], key=lambda item: item.path.stem not in SLOWEST)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -47,6 +47,11 @@ def write_deepseek(path, *, seed=1, alias=None, **shape_overrides):
     return Path(path)
 
 
+def in_float32(source, path):
+    """A DeepSeek with the same values, which a CPU runs sooner. The types have tests of their own."""
+    return rewrite_gguf(source, path, retype={"*_tid2eid.weight": None, "*": "F32"})[0]
+
+
 def granite_weights(config, seed):
     """BF16 weights by their safetensors names, scaled so that every branch moves the logits."""
     from ml_dtypes import bfloat16

@@ -43,6 +43,7 @@ def test_every_stage_runs_and_the_sanitizer_can_see_overruns(run):
     for tool, call in zip(("memcheck", "racecheck", "synccheck"), sanitized, strict=True):
         assert call.startswith(f"cuda_async false --kept --xla_gpu_enable_command_buffer= --tool {tool} ")
         assert "test_moe.py" in call and "tests/models" not in call
+        assert ("--kernel-name" in call) == (tool == "memcheck")
 
 
 def test_a_sanitizer_that_misses_a_planted_fault_fails_the_suite(run, capsys):

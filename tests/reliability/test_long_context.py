@@ -12,7 +12,7 @@ from pallas_kernels.indexer import select_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.simt.races import Memory
 from tests.kernel_cases import FREQUENCIES, normal
-from tests.model_files import rewrite_gguf, write_deepseek
+from tests.model_files import in_float32, write_deepseek
 
 
 def test_a_step_reads_as_many_rows_with_30k_allocated_as_with_150k(monkeypatch):
@@ -43,7 +43,7 @@ def test_perplexity_does_not_jump_from_4k_to_16k(tmp_path):
     """On one passage, four times over. With random weights, this finds only faults that change the logits' scale."""
     shape = {"layers": 3, "hash_layers": 2, "lead_ratio": 128, "heads": 2, "head_dim": 128, "index_heads": 2}
     plain = write_deepseek(tmp_path / "plain.gguf", **shape, experts=2, experts_used=1, expert_dim=256)
-    path = rewrite_gguf(plain, tmp_path / "wide.gguf", retype={"*_tid2eid.weight": None, "*": "F32"})[0]
+    path = in_float32(plain, tmp_path / "wide.gguf")
     engine = ds4jax.load(path, context=16_384, prefill_chunk=512, dtype="float32")
     tokens = np.random.default_rng(0).integers(3, 320, 4096)
     assert engine.perplexity(np.tile(tokens, 4)) == pytest.approx(engine.perplexity(tokens), rel=0.03)

@@ -19,7 +19,7 @@ from ds4jax.engine.sampling import Filters
 from ds4jax.engine.snapshots.pages import PAGE_TOKENS
 from ds4jax.models.base import MAX_ROLLBACK
 from ds4jax.models.granite.attention import SPAN
-from tests.model_files import rewrite_gguf, write_deepseek
+from tests.model_files import in_float32, write_deepseek
 from tests.qwen_files import load_unoptimised, qwen_weights, write_qwen
 
 CONTEXT, CHUNK, WINDOW, TOP = 384, 128, 128, 32
@@ -40,10 +40,9 @@ def assert_close(got, want, where):
 
 @pytest.fixture(scope="module")
 def deepseek_file(tmp_path_factory):
-    """In float32 throughout, which is quick: the types have tests of their own."""
     folder = tmp_path_factory.mktemp("shapes")
     plain = write_deepseek(folder / "plain.gguf", **SHAPE, experts=4, experts_used=2, expert_dim=256)
-    return rewrite_gguf(plain, folder / "wide.gguf", retype={"*_tid2eid.weight": None, "*": "F32"})[0]
+    return in_float32(plain, folder / "wide.gguf")
 
 
 @pytest.fixture(scope="module")
