@@ -17,9 +17,7 @@ from typing import IO
 import jax
 from jax.experimental import topologies
 
-from benchmarks.kernel_cases import Case, cases, paging_cases
-from benchmarks.mixer_cases import mixer_cases
-from benchmarks.record_cases import record_cases
+from benchmarks.cases import Case, every_case
 from ds4jax.engine.programs import OPTIONS
 
 ARCHITECTURES = ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0"]
@@ -82,7 +80,7 @@ def main() -> None:
     except RuntimeError as error:
         parser.exit(1, f"error: this needs the 'cuda' extra: {str(error).splitlines()[0]}\n")
     for tokens in args.tokens:
-        every = *cases(tokens), *mixer_cases(tokens), *paging_cases(tokens), *record_cases(tokens)
+        every = every_case(tokens)
         for case in (case for case in every if args.only in case.name):
             print(f"{tokens:5} tokens  {case.name:32} {report(case, device)}", flush=True)
 

@@ -1,4 +1,4 @@
-"""Times each kernel at DeepSeek V4 Flash's shapes, by the GPU's own clock, beside the card's measured limits.
+"""Times each kernel at the real models' shapes, by the GPU's own clock, beside the card's measured limits.
 
 python -m benchmarks.kernels [--tokens 1 2048] [--only TEXT]
 """
@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.kernel_cases import cases
-from benchmarks.mixer_cases import mixer_cases
+from benchmarks.cases import runnable_cases
 from benchmarks.tracing import launches
 
 REPEATS = 5
@@ -48,7 +47,7 @@ def main() -> None:
     rate = 2 * 8192**3 / max(device_seconds(jnp.dot, data[0], data[1]).values())
     print(f"{jax.devices()[0].device_kind}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s in bfloat16")
     for tokens in args.tokens:
-        for case in (case for case in (*cases(tokens), *mixer_cases(tokens)) if args.only in case.name):
+        for case in (case for case in runnable_cases(tokens) if args.only in case.name):
             times = device_seconds(functools.partial(case.operation, backend="gpu"), *case.operands())
             seconds, kernels = sum(times.values()), [f"{t * 1e6:.1f}" for name, t in times.items() if "mosaic" in name]
             print(

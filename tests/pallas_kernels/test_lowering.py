@@ -9,9 +9,7 @@ import pytest
 from jax.experimental.mosaic.gpu import core as mosaic
 from jax.extend import backend
 
-from benchmarks.kernel_cases import cases, paging_cases
-from benchmarks.mixer_cases import mixer_cases
-from benchmarks.record_cases import record_cases
+from benchmarks.cases import every_case
 from pallas_kernels import operation
 
 PLAIN_PRODUCTS = ("compressors", "hyper F16", "caches")  # in prefill these need no kernel
@@ -22,7 +20,7 @@ REPEATS = (  # in decode and in prefill, these have nothing that another case la
 CASES = {
     f"{case.name}, {tokens} tokens": case
     for tokens in (1, 19_968)
-    for case in (*cases(tokens), *mixer_cases(tokens), *paging_cases(tokens), *record_cases(tokens))
+    for case in every_case(tokens)
     if tokens == 1 or not case.name.startswith(PLAIN_PRODUCTS)
     if not case.name.startswith(REPEATS[tokens > 1])
 }

@@ -1,0 +1,54 @@
+"""Kernels that reach the host's memory. They are only lowered and compiled: these operands name none."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from benchmarks.cases.deepseek import ACTIVE, EXPERTS
+from benchmarks.cases.operands import Case, floats
+from pallas_kernels.paging import fetch, fetch_ahead, place
+from pallas_kernels.paging.directory import TALLY_SIZE, Directory, Landed
+from pallas_kernels.rows import row_shapes
+from pallas_kernels.sparse import (
+    stage_blocks,
+    store_rows,
+)
+
+
+def paging_cases(tokens: int) -> Iterator[Case]:
+    layers, slots, words = 43, 1024, 7_077_888 // 4
+
+    def ints(*shape: int) -> Array:
+        return jnp.zeros(shape, jnp.int32)
+
+    def placed() -> tuple[Any, ...]:
+        return Directory(ints(layers, EXPERTS), ints(slots), floats(2, layers, EXPERTS)), ints(), ints(tokens, ACTIVE)
+
+    def fetched() -> tuple[Any, ...]:
+        return ints(slots, words), ints(TALLY_SIZE), ints(1 + ACTIVE, 2), ints(2), Landed(ints(1), ints(1, words))
+
+    yield Case("place", functools.partial(place, decays=(0.99, 0.999)), placed, 0, 0, in_place=3)
+    if tokens == 1:
+        yield Case("fetch", fetch, fetched, 0, 0, in_place=2)
+        ahead = functools.partial(fetch_ahead, record_words=words)
+        yield Case("fetch ahead", ahead, lambda: (ints(1), ints(2), ints(TALLY_SIZE)), 0, 0)
+
+
+def record_cases(tokens: int) -> Iterator[Case]:
+    ints, entries = functools.partial(jnp.zeros, dtype=jnp.int32), 513 if tokens == 1 else 65536
+
+    def pair(rows: int) -> Any:
+        return jax.tree.map(jnp.zeros_like, (row_shapes(1, rows, 2, 256, dtype="int8"),) * 2)
+
+    def stored() -> tuple[Any, ...]:
+        return ints((1, 2)), pair(tokens), ints(1), ints(1)
+
+    def staged() -> tuple[Any, ...]:
+        return ints((1, 2)), pair(32768), ints((1, entries)), ints((1, entries))
+
+    yield Case("store rows", functools.partial(store_rows, ratio=4), stored, 0, 0)
+    yield Case("stage blocks", functools.partial(stage_blocks, ratio=4), staged, 0, 0, in_place=4)
