@@ -59,7 +59,7 @@ def logits(head: Flat, hidden: Hidden, first: int, count: int) -> Array:
 
 
 def few_tokens(
-    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Array, ...], **manner: bool
+    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Array, ...], **manner: Any
 ) -> tuple[tuple[Pools, State], tuple[Array | None, Hidden]]:
     model, resident, (changing, state) = fixed[0].module, fixed[1], carried
     hidden, pools, state = steps.run_model(model, changing or resident, state, *inputs, **manner)
@@ -67,7 +67,7 @@ def few_tokens(
 
 
 def burst(
-    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Burst, Array], **manner: bool
+    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Burst, Array], **manner: Any
 ) -> tuple[tuple[Pools, State], Burst]:
     (model, resident), (changing, state) = fixed, carried
     pools, state, after = run_burst(model.module, changing or resident, state, *inputs, **manner)

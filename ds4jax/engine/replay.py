@@ -65,7 +65,7 @@ class Replay:
     def _first_placeholder(self) -> jax.Array:
         self._fences.clear()
         size_bytes = (placeholder := self._placeholder()).size
-        if placeholder.device.platform == "gpu" and 0 < size_bytes <= MAX_FENCED_BYTES:
+        if placeholder.devices().pop().platform == "gpu" and 0 < size_bytes <= MAX_FENCED_BYTES:
             placeholder, self._fences = fenced(self._placeholder, size_bytes)
         return placeholder
 
