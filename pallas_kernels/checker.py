@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Bool, Float32
 
 from pallas_kernels import fallback, turned_off
-from pallas_kernels.contracts import CONTRACTS, KERNEL_NOT_FINITE, NEITHER_FINITE
+from pallas_kernels.contracts import CONTRACTS
+from pallas_kernels.contracts.errors import KERNEL_NOT_FINITE, NEITHER_FINITE
 from pallas_kernels.matmul import Partial
 from pallas_kernels.quant import QuantMatrix
 from pallas_kernels.rows import Int8Rows

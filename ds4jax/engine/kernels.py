@@ -9,7 +9,7 @@ import jax
 from converters import Ds4jaxError, ModelFiles
 from ds4jax.models.base import Footprint
 from pallas_kernels import KERNELS, MIN_COMPUTE_CAPABILITY, WIDTH_MULTIPLE, Backend, Kernels, fallback, turned_off
-from pallas_kernels.contracts import RUNS
+from pallas_kernels.contracts.errors import RUNS
 from pallas_kernels.simt.launch import interpreting
 
 ALL_KERNELS = Kernels()

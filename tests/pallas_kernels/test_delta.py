@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.contracts import CONTRACTS, LEAST_RUN
+from pallas_kernels.contracts import CONTRACTS
+from pallas_kernels.contracts.errors import LEAST_RUN
 from pallas_kernels.delta import FEW_TOKENS, Inputs, Parameters, gated_delta, recurrence_shapes
 from pallas_kernels.delta.spans_gpu import SPAN
 from tests.kernel_cases import in_parts, normal, on_kernels

@@ -95,7 +95,7 @@ def test_every_run_of_a_long_chunk_is_compared_but_no_skipped_pair():
     result, slots[7, 1] = np.ones((300, 2, 4), np.float32), -1
     result[7, 1], result[127, 0, 3], result[128, 1, 0], result[299, 1, 3] = np.nan, 1.5, 0, np.inf
     errors = contracts.CONTRACTS["run_experts"](lambda x, **_: jnp.stack([x, x], axis=1), result, x, None, slots)
-    assert {i: errors[i] for i in np.flatnonzero(errors)} == {127: 0.5, 128: 1, 299: contracts.KERNEL_NOT_FINITE}
+    assert {i: errors[i] for i in np.flatnonzero(errors)} == {127: 0.5, 128: 1, 299: contracts.errors.KERNEL_NOT_FINITE}
 
 
 def test_a_near_tie_may_fall_either_way_but_no_other_choice():
