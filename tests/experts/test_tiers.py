@@ -154,7 +154,7 @@ def test_when_pinning_runs_short_it_warns_once_and_answers_the_same(model, logit
         def __init__(self):
             self._pinning = True
 
-        def _register(self, memory):
+        def register(self, memory):
             self.pins += 1
             if self.pins > 2:
                 raise Ds4jaxError("out of memory")
