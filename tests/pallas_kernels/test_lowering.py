@@ -26,8 +26,9 @@ CASES = {
 }
 # The other cases repeat these kernels, with other shapes and formats.
 IN_DECODE = "experts IQ2_XXS|route by|ratio 4 int8|attention int8|scores int8|top of 8192|hyper-connection|place|fetch"
-IN_DECODE += "|sparse scores"
-EACH_KERNEL = [name for name in CASES if re.search(f"query|({IN_DECODE}).*, 1 tokens", name)]
+IN_DECODE += "|sparse|after a write|route beside|delta net|store rows|stage blocks"
+IN_PREFILL = "after a write|delta net|sparse attention"
+EACH_KERNEL = [name for name in CASES if re.search(f"query|({IN_DECODE}).*, 1 t|({IN_PREFILL}).*, 19968", name)]
 
 # Instructions that every card from sm_80 on has, without their types and the sizes of their vectors.
 FROM_AMPERE = {
