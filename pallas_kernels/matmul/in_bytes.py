@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import simt
 from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
-from pallas_kernels.matmul.decoder import PIECE, TABLE_WORDS, Raw, merge_last
-from pallas_kernels.matmul.product import Product, Tiling
+from pallas_kernels.matmul.decoder import PIECE, Raw, merge_last
+from pallas_kernels.matmul.product import Product, Tiling, copy_table
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 STEP_COLUMNS = 256  # of which a member has four runs of two pieces
@@ -92,8 +92,7 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
 
             carry, rounds = (simt.full((1, 2, 1, 2), 0.0), fetch(0)), steps // round_steps
             if decoder.codebook:
-                place = 0, 4 * me.id, np.arange(0, table.size, TABLE_WORDS)
-                simt.copy_async(table_gmem, place, table_smem, place)
+                copy_table(table_gmem, table_smem, me)
             _stage(pairs, decoder.order, bytes_smem, scales_smem, me)
             simt.await_copies()
             if rounds > 1:

@@ -51,6 +51,12 @@ def swizzle(column: Registers, token: Registers) -> Registers:
     return column ^ ((column >> 4) & 8) ^ ((column >> 2) & 16) ^ ((token & 1) * 40)
 
 
+def copy_table(table_gmem: jax.Ref, table_smem: jax.Ref, me: simt.Thread) -> None:
+    """Starts to. See `simt.await_copies`."""
+    place = 0, 4 * me.id, np.arange(0, table_gmem.shape[1], TABLE_WORDS)
+    simt.copy_async(table_gmem, place, table_smem, place)
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
     """`matrix · x`; or, with `up`, `silu(min(matrix · x, limit)) ⊙ clip(up · x, −limit, limit)`."""
@@ -87,8 +93,7 @@ class Product:
 
     def stage_table(self, table_gmem: jax.Ref, table_smem: jax.Ref, me: simt.Thread) -> None:
         if self.decoder.table:
-            passes = np.arange(0, table_gmem.shape[1], TABLE_WORDS)
-            simt.copy_async(table_gmem, (0, 4 * me.id, passes), table_smem, (0, 4 * me.id, passes))
+            copy_table(table_gmem, table_smem, me)
 
     def finish(self, total: Registers) -> Registers:
         """From `[fragments, 2, n, 2]` sums to `[n, 2, rows_per_thread]` outputs."""
