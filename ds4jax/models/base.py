@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int32, Int64, Shaped
 
-from pallas_kernels import Backend
+from pallas_kernels import WIDTH_MULTIPLE, Backend
 from pallas_kernels.quant import QuantMatrix
 
 # After a step of at most one token more than this, lowering a position by up to this undoes those tokens exactly.
@@ -101,6 +101,10 @@ class Footprint(NamedTuple):
     sparse: bool = False  # each log is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
     ram_bytes: int = 0  # of a sequence's keys and values, if they are in RAM
     staged_bytes: int = 0  # of scratch, for reading those
+
+
+def suits_kernels(dtype: DTypeLike, widths: tuple[int, ...]) -> bool:
+    return jnp.dtype(dtype) == jnp.bfloat16 and not any(width % WIDTH_MULTIPLE for width in widths)
 
 
 class Model(nnx.Module):

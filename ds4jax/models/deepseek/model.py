@@ -9,12 +9,22 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from ds4jax.models.base import Chunk, Compute, Experts, Footprint, LayerState, Model, Routes, Weights, read_config
+from ds4jax.models.base import (
+    Chunk,
+    Compute,
+    Experts,
+    Footprint,
+    LayerState,
+    Model,
+    Routes,
+    Weights,
+    read_config,
+    suits_kernels,
+)
 from ds4jax.models.deepseek.attention import Attention, state_shapes
 from ds4jax.models.deepseek.config import Config
 from ds4jax.models.deepseek.moe import Moe
 from ds4jax.models.layers import Linear, RMSNorm, together
-from pallas_kernels import WIDTH_MULTIPLE
 from pallas_kernels.hyper import HyperConfig, read_streams
 from pallas_kernels.indexer import SCORES_PER_TOKEN
 from pallas_kernels.norm import inverse_rms
@@ -107,8 +117,7 @@ class DeepSeekV4(Model):
         c = read_config(Config, keys)
         state = tuple(state_shapes(c, ratio, batch=batch, context=context, dtype=dtype, kv=kv) for ratio in c.ratios)
         widths = (c.embed, c.head_width, c.query_rank, c.output_groups * c.output_rank, c.expert_width, c.index_width)
-        on_kernels = jnp.dtype(dtype) == jnp.bfloat16 and not any(width % WIDTH_MULTIPLE for width in widths)
-        return Footprint(state, _scratch_bytes(c, on_kernels=on_kernels), widths)
+        return Footprint(state, _scratch_bytes(c, on_kernels=suits_kernels(dtype, widths)), widths)
 
 
 def _scratch_bytes(c: Config, *, on_kernels: bool) -> int:

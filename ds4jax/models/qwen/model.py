@@ -20,6 +20,7 @@ from ds4jax.models.base import (
     Weights,
     WeightsAndTables,
     read_config,
+    suits_kernels,
 )
 from ds4jax.models.layers import Linear
 from ds4jax.models.qwen import attention, delta_net, ngrams
@@ -103,8 +104,8 @@ class QwenFlashNext(Model):
             return LayerState((recent, ngrams.state_shapes(c, batch) if layer in c.ngram_layers else ()), log)
 
         widths = c.embed, c.heads * c.head_width, c.delta_heads * c.delta_width, c.expert_width, c.shared_width
-        on_kernels = jnp.dtype(dtype) == jnp.bfloat16 and not any(width % WIDTH_MULTIPLE for width in widths)
-        scratch = _scratch_on_kernels(c) if on_kernels and c.delta_width == WIDTH_MULTIPLE else _scratch_bytes(c)
+        on_kernels = suits_kernels(dtype, widths) and c.delta_width == WIDTH_MULTIPLE
+        scratch = _scratch_on_kernels(c) if on_kernels else _scratch_bytes(c)
         return Footprint(tuple(map(layer_shapes, range(len(c.recurrent)))), scratch, widths, sparse=True)
 
 
