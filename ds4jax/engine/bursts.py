@@ -58,15 +58,17 @@ def run_burst(
 ) -> tuple[Pools, State, Burst]:
     """`count` times, or until every sequence has halted: feeds the tokens, and chooses the next. `manner` is
     `run_model`'s.
+
+    A count of 0 runs one step of padding, for XLA to record. That leaves the state as it is, but not the burst.
     """
     streaming = any(pool.cache for pool in pools)
 
     def goes_on(carry: _Carry) -> Array:
-        return (carry[0] < count) & carry[-1].chooser.lengths.any()
+        return jnp.where(count > 0, (carry[0] < count) & carry[-1].chooser.lengths.any(), carry[0] == 0)
 
     def body(carry: _Carry) -> _Carry:
         index, changing, state, (token, chooser, verdicts) = carry
-        lengths = jnp.asarray(chooser.lengths)
+        lengths = jnp.where(count > 0, chooser.lengths, 0)
         hidden, changed, state = steps.run_model(model, changing or pools, state, token, lengths, None, **manner)
         token, verdict, chooser = chooser.choose(model.head(hidden)[:, 0])
         return index + 1, changed if streaming else (), state, Burst(token, chooser, verdicts.at[index].set(verdict))

@@ -17,8 +17,12 @@ from ds4jax.engine.steps import Hidden, Pools, State
 
 # The few products left to XLA suit cuBLAS's defaults. Tuning them would take most of the compile time.
 OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-# XLA leaves loops out of command buffers by default, and then waits for the host at every turn.
-LOOPING = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE"}
+STEPPING = OPTIONS | {
+    # XLA leaves loops out of command buffers by default, and then waits for the host at every turn.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE",
+    # A step has few temporaries to save, and on a full card this pass warns that it could not.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launches wait only for what they read
 
 program = functools.partial(jax.jit, compiler_options=OPTIONS)

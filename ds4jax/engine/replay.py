@@ -6,7 +6,7 @@ reads it; and if the temporaries move, all of them must, which takes longer than
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import jax
@@ -45,15 +45,21 @@ class Replay:
     """For `function(fixed, carried, inputs) -> (carried, outputs)`, at one shape. `carried` is donated."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        example: tuple[Any, Any, Any],
-        start_compiling: Callable[[jax.stages.Lowered], Future[jax.stages.Compiled]],
+        self, function: Callable[..., Any], example: tuple[Any, Any, Any], options: dict[str, Any], compilers: Executor
     ) -> None:
+        """Starts compiling."""
         function = jax.jit(function)  # so that it is traced once
         self._sharding, self._outputs = jax.tree.leaves(example)[0].sharding, function.trace(*example).out_info[1]
-        into = jax.jit(lambda *args: function(*args[:3]), donate_argnums=(1, 3), keep_unused=True)
-        self._program = start_compiling(into.lower(*example, self._new_outputs()))
+
+        def replayed(fixed: Any, carried: Any, inputs: Any, _outputs: Any) -> Any:
+            return function(fixed, carried, inputs)
+
+        # Calls go through `jit`, which finds the program. If that has a callback, a `Compiled` would check every
+        # argument in Python, for 25 µs each.
+        self._run = jax.jit(
+            replayed, in_shardings=self._sharding, donate_argnums=(1, 3), keep_unused=True, compiler_options=options
+        )
+        self._program = compilers.submit(self._run.lower(*example, self._new_outputs()).compile)
         self._buffers: _Buffers | None = None  # None after a call that did not return
         self._fences: list[jax.Array] = []
 
@@ -73,10 +79,11 @@ class Replay:
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=self._sharding), self._outputs)
 
     def __call__(self, fixed: Any, carried: Any, inputs: Any) -> tuple[Any, Any]:
+        self._program.result()
         inputs, buffers, self._buffers = jax.device_put(inputs, self._sharding), self._buffers, None
         buffers = buffers or _Buffers(_copy(inputs), self._new_outputs(), self._first_placeholder())
         inputs = _copy_into(buffers.inputs, inputs)
         buffers.placeholder.delete()
-        carried, outputs = self._program.result()(fixed, carried, inputs, buffers.outputs)
+        carried, outputs = self._run(fixed, carried, inputs, buffers.outputs)
         self._buffers = _Buffers(inputs, outputs, self._placeholder())
         return carried, _copy(outputs)

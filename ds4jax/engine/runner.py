@@ -123,11 +123,12 @@ class Runner:
 
     def _replay(self, function: Callable[..., Any], state: State, inputs: Any) -> Replay:
         if (key := _key(function, inputs)) not in self._replays:
-            options = programs.OPTIONS | programs.LOOPING | (programs.OVERLAPPING if self._prefetch else {})
+            options = programs.STEPPING | (programs.OVERLAPPING if self._prefetch else {})
             self._replays[key] = Replay(
                 functools.partial(function, prefetch=self._prefetch, in_parts=bool(self._tables)),
                 (*self._split(state), jax.device_put(inputs, self.device)),
-                lambda lowered: programs.compilers.submit(lowered.compile, options),
+                options,
+                programs.compilers,
             )
         return self._replays[key]
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from ds4jax import Ds4jaxError, Session
+from ds4jax.engine.decoding import Decoding
 from ds4jax.engine.sampling import Filters, Sampler
-from ds4jax.engine.sweep import Sweep
+from ds4jax.engine.sweep import Scripted, Sweep
 
 VOCAB = 323
 
@@ -37,6 +38,23 @@ def test_greedy_tokens_are_the_best_of_the_logits(tiny_engine):
     assert "".join(answer) == tiny_engine.tokenizer.decode(answer.tokens)
     assert (len(answer.tokens), answer.finish_reason) == (count, "length")
     assert tiny_engine.logits(answer.prompt_tokens + answer.tokens[:-1])[-count:].argmax(1).tolist() == answer.tokens
+
+
+def test_compiling_bursts_runs_two_steps_that_change_nothing(tiny_engine, tokens, monkeypatch):
+    runner, left = tiny_engine._runner, []
+
+    def watched(*args, real=runner.burst):
+        state, burst = real(*args)
+        left.append(int(burst.chooser.place))
+        return state, burst
+
+    monkeypatch.setattr(runner, "replays", True)
+    monkeypatch.setattr(runner, "burst", watched)
+    (session := tiny_engine.session()).prefill(tokens[:9])
+    before = jax.device_get(jax.tree.map(jnp.copy, session._state))
+    Decoding(session, Scripted.of(tiny_engine, [], 19)).compile([1], decode=True)
+    assert left == [1, 1]
+    jax.tree.map(np.testing.assert_array_equal, session._state, before)
 
 
 @pytest.mark.usefixtures("any_loop")

@@ -1,10 +1,12 @@
+import sys
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ds4jax.engine import steps
-from ds4jax.engine.replay import MAX_TRIES, fenced
+from ds4jax.engine import programs, steps
+from ds4jax.engine.replay import MAX_TRIES, Replay, fenced
 
 
 def allocator(addresses):
@@ -19,6 +21,27 @@ def test_a_buffer_is_fenced_in_once_the_small_gaps_are_full():
 def test_scattered_buffers_leave_one_without_fences():
     buffer, fences = fenced(allocator(range(0, 10**6, 1024)), 500)
     assert (buffer.address, fences) == (1024 * (MAX_TRIES - 1), [])
+
+
+def test_a_program_with_a_callback_is_compiled_once_and_its_arguments_cost_no_python(caplog):
+    def python_calls(count):
+        def step(fixed, carried, inputs):
+            return steps._end_part(carried + sum(fixed)), 2 * inputs
+
+        fixed, carried, calls = [jnp.ones(2) for _ in range(count)], jnp.zeros(2), []
+        caplog.clear()
+        replay = Replay(step, (fixed, carried, jnp.int32(0)), programs.STEPPING, programs.compilers)
+        for _ in range(3):
+            carried, _ = replay(fixed, carried, np.int32(3))
+        sys.setprofile(lambda _, event, __: calls.append(event))
+        carried, doubled = replay(fixed, carried, np.int32(4))
+        sys.setprofile(None)
+        assert (carried.tolist(), doubled) == ([4 * count] * 2, 8)
+        assert caplog.text.count("Finished XLA compilation of jit(replayed)") == 1
+        return calls.count("call")
+
+    caplog.set_level("DEBUG", "jax._src.dispatch")
+    assert python_calls(40) < python_calls(1) + 39
 
 
 def test_a_step_in_parts_gives_the_same_hidden_state(tiny_engine, monkeypatch):
