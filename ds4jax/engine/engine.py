@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32
 
 from converters import Ds4jaxError, ModelFiles
 from ds4jax.engine.checks import file_path, token_ids, whole
@@ -33,10 +33,9 @@ from ds4jax.engine.steps import Pools, State
 from ds4jax.experts.profile import write_profile
 from ds4jax.experts.traffic import Traffic
 from ds4jax.models import ARCHITECTURES
-from ds4jax.models.base import Compute, Footprint, LayerState, Model
+from ds4jax.models.base import Compute, Footprint, LayerState, Model, Tokens
 from ds4jax.text import StopStrings, Tokenizer, chat_format
 
-Tokens = Sequence[int] | Int32[np.ndarray, " tokens"]
 Messages = Sequence[Mapping[str, str]]
 
 

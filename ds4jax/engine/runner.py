@@ -23,7 +23,7 @@ from ds4jax.experts.loading import emptied
 from ds4jax.experts.pool import Keys
 from ds4jax.experts.profile import Uses, uses_of
 from ds4jax.experts.traffic import Traffic
-from ds4jax.models.base import Chunk, Model
+from ds4jax.models.base import Chunk, Model, Tokens
 from pallas_kernels import fallback
 from pallas_kernels.checker import Checker
 from pallas_kernels.operation import checking
@@ -154,6 +154,11 @@ class Runner:
     def prefill(self, state: State, tokens: Any, lengths: Any, *handed: Hidden) -> tuple[Hidden, State]:
         """Consumes `state`, and what is `handed`."""
         return self._attempt(tokens.shape, state, lambda: self._prefill(state, tokens, lengths, *handed))
+
+    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+        """Before a chunk of `tokens`. What the `following` chunk needs from disk is then read while that one runs."""
+        if len(following):
+            self.model.foresee(tokens, following)
 
     def prefill_each(self, state: State, chunks: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Hidden, State]]:
         """`prefill` for each pair of tokens and lengths."""

@@ -219,8 +219,10 @@ class Session:
         """Stops short after a fault that another try may not meet, with the state that `past` then gives."""
         assert self._state
         outputs = self._runner.prefill_each(self._state, padded(ids, cuts))
-        for length, size in cuts:
+        parts = np.split(ids, np.cumsum([length for length, _ in cuts]))  # the last is empty
+        for (length, size), pair in zip(cuts, itertools.pairwise(parts), strict=True):
             try:
+                self._runner.foresee(*pair)
                 hidden, self._state = next(outputs)
             except Exception as error:
                 if not isinstance(error, StateLost) and not self._chunking.shrink(error, size):

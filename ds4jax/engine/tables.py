@@ -1,17 +1,20 @@
 """A matrix that stays on disk, of which a step reads a few rows."""
 
-from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
-from jaxtyping import Array, Float32, Int32, Int64
+from jaxtyping import Array, Float32, Int32
 
 from converters.stored import StoredTensor
 from ds4jax.experts.link import Link
+from ds4jax.models.base import Keys, RowsOf
 from pallas_kernels.quant import decode
+
+_reader = ThreadPoolExecutor(1, "ds4jax-table")
 
 
 class DiskTable:
@@ -22,13 +25,28 @@ class DiskTable:
     def __init__(self, tensor: StoredTensor, link: Link) -> None:
         self._tensor, self._link = tensor, link
         self._error: BaseException | None = None
+        self._foreseen: tuple[Keys, RowsOf] | None = None
+        self._ahead: tuple[Keys, Future[Int32[np.ndarray, "rows words"]]] | None = None
+
+    def foresee(self, keys: Keys, rows_of: RowsOf) -> None:
+        self._foreseen = keys, rows_of
+
+    def _read(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "rows words"]:
+        return self._tensor.read_scattered(rows_of(keys).ravel())
+
+    def _find(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "rows words"]:
+        """Then starts on the foreseen rows, which are kept while other sequences take their turns."""
+        if self._ahead and np.array_equal(self._ahead[0], keys):
+            (_, read), self._ahead = self._ahead, None
+            words = read.result()
+        else:
+            words = self._read(keys, rows_of)
+        if self._foreseen:
+            self._ahead, self._foreseen = (self._foreseen[0], _reader.submit(self._read, *self._foreseen)), None
+        return words
 
     def look_up(
-        self,
-        keys: Int32[Array, "*tokens key"],
-        rows_of: Callable[[Int32[np.ndarray, "some key"]], Int64[np.ndarray, "some count"]],
-        *,
-        count: int,
+        self, keys: Int32[Array, "*tokens key"], rows_of: RowsOf, *, count: int
     ) -> Float32[Array, "*tokens count width"]:
         format, width, flat = self._tensor.format, self._tensor.shape[1], keys.reshape(-1, keys.shape[-1])
         like = jax.ShapeDtypeStruct((len(flat), count, format.row_words(width)), jnp.int32)
@@ -37,7 +55,7 @@ class DiskTable:
             try:
                 asked = self._link.download(request, context)
                 real = asked[:, 0] >= 0
-                words = found = self._tensor.read_scattered(rows_of(asked[real]).ravel()).reshape(-1, *like.shape[1:])
+                words = found = self._find(asked[real], rows_of).reshape(-1, *like.shape[1:])
                 if len(found) < len(asked):
                     words = np.zeros(like.shape, np.int32)
                     words[real] = found

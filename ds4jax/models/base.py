@@ -1,7 +1,7 @@
 """What an architecture is given, and what it gives the engine."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -25,17 +25,21 @@ class Compute:
     kv: DTypeLike | None = None  # of `LayerState.log`, if that is not `dtype`: "int8"
 
 
+type Tokens = Sequence[int] | Int32[np.ndarray, " tokens"]
+type Keys = Int32[np.ndarray, "some key"]
+type RowsOf = Callable[[Keys], Int64[np.ndarray, "some count"]]
+
+
 class Table(Protocol):
     """A matrix that stays on disk."""
 
     def look_up(
-        self,
-        keys: Int32[Array, "*tokens key"],
-        rows_of: Callable[[Int32[np.ndarray, "some key"]], Int64[np.ndarray, "some count"]],
-        *,
-        count: int,
+        self, keys: Int32[Array, "*tokens key"], rows_of: RowsOf, *, count: int
     ) -> Float32[Array, "*tokens count width"]:
         """The rows that `rows_of` gives for each key, on the host. Nothing is read for a key that starts with −1."""
+
+    def foresee(self, keys: Keys, rows_of: RowsOf) -> None:
+        """These will be looked up after the next look-up. A wrong forecast only costs time."""
 
 
 class Weights(Protocol):
@@ -118,6 +122,9 @@ class Model(nnx.Module):
 
     def __init__(self, keys: Mapping[str, Any], weights: WeightsAndTables, compute: Compute) -> None:
         raise NotImplementedError
+
+    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+        """Tells any tables of the chunk after the next."""
 
     @staticmethod
     def footprint(

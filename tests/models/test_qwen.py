@@ -1,5 +1,6 @@
 import contextlib
 import os
+import threading
 
 import jax
 import numpy as np
@@ -55,8 +56,28 @@ def close(got, want):
     np.testing.assert_allclose(got, want, atol=1e-4, rtol=0, equal_nan=False)
 
 
-def test_prefill_gives_the_plain_logits(engine, want):
+@pytest.fixture
+def reads(engine, monkeypatch):
+    """The number of tokens in each read of the table, and whether it was made ahead."""
+    table, seen = engine._runner._tables[0], []
+
+    def read(keys, rows_of, real=table._read):
+        seen.append((len(keys), threading.current_thread().name.startswith("ds4jax-table")))
+        return real(keys, rows_of)
+
+    monkeypatch.setattr(table, "_read", read)
+    return seen
+
+
+def test_prefill_gives_the_plain_logits_with_later_chunks_read_ahead(engine, want, reads):
     close(engine.logits(TOKENS), want)
+    assert reads == [(32, False), *[(32, True)] * 8, (12, True)]
+
+
+def test_a_wrong_forecast_changes_nothing(engine, want):
+    engine._runner.foresee(TOKENS[:9], TOKENS[10:19])
+    (session := engine.session()).prefill(TOKENS[:9])
+    close(session.prefill(TOKENS[9:18]), want[17])
 
 
 def test_a_saved_session_goes_on(engine, want, tmp_path):
@@ -78,7 +99,7 @@ def test_a_batch_ignores_padding_and_unwritten_rows(engine, want):
         ends += lengths
 
 
-def test_two_are_served_together_and_a_prefix_is_reused(engine):
+def test_two_are_served_together_and_a_prefix_is_reused(engine, reads):
     def check(client, prompt):
         assert client.tokens == qwen_logits(prompt + client.tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist()
 
@@ -89,6 +110,7 @@ def test_two_are_served_together_and_a_prefix_is_reused(engine):
             check(client, prompt)
         check(later := Client(scheduler, prompt := TOKENS[:50], 4, greedy), prompt)
         assert later.cached == 40
+    assert [count for count, ahead in reads if ahead] == [8] and (8, False) not in reads
 
 
 def test_spans_give_the_recurrence_and_padding_leaves_the_memory():

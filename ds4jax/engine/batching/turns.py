@@ -91,8 +91,11 @@ class Turns:
             chunks = Chunks(max(short, default=chunks.largest), streaming=False)
         cuts = list(itertools.islice(chunks.cut(stop - position), 1 if shared else self._depth))
         length, self._size = sum(length for length, _ in cuts), cuts[0][1]
-        inputs = padded(answer.trail.tokens[position : position + length], _announced(answer, position, cuts))
-        for hidden, state in runner.prefill_each(places.bench.state, inputs):
+        tokens, rest = answer.trail.tokens[position : position + length], answer.trail.tokens[position + length : stop]
+        runner.foresee(tokens, rest[: next(chunks.cut(len(rest)), (0, 0))[0]])
+        for hidden, state in runner.prefill_each(
+            places.bench.state, padded(tokens, _announced(answer, position, cuts))
+        ):
             places.bench.state = state
             hidden.block_until_ready().delete()
         self._size = 0

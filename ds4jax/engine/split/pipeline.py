@@ -22,7 +22,7 @@ from ds4jax.engine.steps import Hidden, Logits, State
 from ds4jax.experts.pool import Keys, Pool
 from ds4jax.experts.profile import Uses
 from ds4jax.experts.traffic import Traffic
-from ds4jax.models.base import Model
+from ds4jax.models.base import Model, Tokens
 from pallas_kernels.checker import Checker
 
 _note = jax.jit(lambda verdicts, index, verdict: verdicts.at[index].set(verdict))
@@ -97,6 +97,9 @@ class Pipeline:
 
     def prefill(self, state: State, tokens: Any, lengths: Any) -> tuple[Hidden, State]:
         return next(self.prefill_each(state, [(tokens, lengths)]))
+
+    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+        """Nothing to do: while one card waits for the disk, the others run."""
 
     def prefill_each(self, state: State, chunks: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Hidden, State]]:
         """In each round, every card takes the chunk that the card before it had in the last. Only the last state

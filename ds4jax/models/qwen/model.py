@@ -17,6 +17,7 @@ from ds4jax.models.base import (
     LayerState,
     Model,
     Routes,
+    Tokens,
     Weights,
     WeightsAndTables,
     read_config,
@@ -88,6 +89,11 @@ class QwenFlashNext(Model):
         self.embed = Embedder(weights, config, compute)
         self.blocks = nnx.List(Block(weights, config, layer, compute) for layer in range(len(config.recurrent)))
         self.head = Head(weights, config, compute)
+
+    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+        for block in self.blocks:
+            if block.ngrams:
+                block.ngrams.foresee(tokens, following)
 
     @staticmethod
     def footprint(

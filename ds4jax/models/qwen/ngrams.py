@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float32, Int32, Int64, Shaped
+from numpy.lib.stride_tricks import sliding_window_view
 
-from ds4jax.models.base import MAX_ROLLBACK, Chunk, Compute, WeightsAndTables
+from ds4jax.models.base import MAX_ROLLBACK, Chunk, Compute, Tokens, WeightsAndTables
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
 from ds4jax.models.qwen.streams import StreamNorm, Streams
@@ -53,6 +54,12 @@ class Ngrams(nnx.Module):
         self.query_norm = StreamNorm(weights, f"{block}.ple_norm_query", config.epsilon)
         self.convolution_norm = StreamNorm(weights, f"{block}.ple_norm_conv", config.epsilon)
         self.taps = nnx.Param(weights.array(f"{block}.ple_conv1d"))
+
+    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+        size = self.config.ngram_size
+        if len(tokens) >= size - 1:
+            ngrams = sliding_window_view(np.concatenate([tokens[1 - size :], following]), size)[:, ::-1]
+            self.table.foresee(ngrams, functools.partial(hashed_rows, self.config))
 
     @jax.named_scope("ngrams")
     def __call__(self, streams: Streams, history: History, chunk: Chunk) -> tuple[Streams, History]:
