@@ -2,7 +2,8 @@
 
     uv run --extra cuda python -m tests.reliability.gpu_suite
 
-It fails if a test fails or a tool reports anything, even a warning. To fit a short slot, choose stages and tests:
+It fails if a test fails or a tool reports anything outside cuBLAS, even a warning. To fit a short slot, choose stages
+and tests:
 
     python -m tests.reliability.gpu_suite tests/pallas_kernels/test_moe.py -k batch --stages memcheck racecheck
 
@@ -29,7 +30,10 @@ ROOT = Path(__file__).parents[2]
 # XLA's own scatter, in the references, reads a few words past a short array of indices. So memcheck watches only our
 # kernels. Racecheck must watch all: it crashes in a cuBLAS product that it is told to leave out.
 _MEMCHECK = ["--padding", "4096", "--report-api-errors", "no", "--kernel-name", "kns=mosaic_gpu_kernel"]
-TOOLS = {"memcheck": _MEMCHECK, "racecheck": [], "synccheck": []}
+# Racecheck reports only when the host waits for a stream, which JAX may never do.
+TOOLS = {"memcheck": _MEMCHECK, "racecheck": ["--force-blocking-launches"], "synccheck": []}
+# One of cuBLAS's kernels for Hopper is said to race with itself. That is shown, but is not ours to mend.
+_CUBLAS_RACE = re.compile(r"Race reported between \w+ access at nvjet_.*\n(?:=+ +and \w+ access at nvjet_.*\n)+=+ *\n")
 KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in (*KERNELS, "records")]
 MODEL_TESTS = ["tests/models", "tests/reliability/test_shapes.py"]
 FINDERS = ("memcheck", "racecheck")  # which must also find the faults of `faulty_kernel`
@@ -73,7 +77,9 @@ def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True
     print(log * show, end="", flush=True)
     summaries = re.findall(r"^=+ \w+ SUMMARY: (.*)", log, re.MULTILINE)
     if reports := [summary for summary in summaries if re.search("[1-9]", summary)]:
-        return reports[0]
+        if not reports[0].startswith(f"{len(_CUBLAS_RACE.findall(log))} hazard"):
+            return reports[0]
+        status = 0 if status == REPORTED and "application returned an error" not in log else status
     return _fault(status) or (None if summaries else "the sanitizer gave no summary")
 
 

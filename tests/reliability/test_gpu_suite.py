@@ -7,6 +7,13 @@ import pytest
 from tests.reliability import gpu_suite
 
 CLEAN = "========= ERROR SUMMARY: 0 errors"
+RACE = """========= Error: Race reported between Read access at nvjet_sm90_tss+0xaf0
+=========     and Write access at {}+0x2800 [8 hazards]
+=========
+""".format
+THEIRS, OURS = RACE("nvjet_sm90_tss"), RACE("place_mosaic_gpu_kernel")
+HAZARDS = "========= RACECHECK SUMMARY: {0} hazards displayed ({0} errors, 0 warnings)".format
+FAILED = "========= Target application returned an error\n"
 SANITIZER = """
 case "$*" in *faulty_kernel) LOG="========= ERROR SUMMARY: $SEEN errors" ;; *)
 echo "$XLA_PYTHON_CLIENT_ALLOCATOR $XLA_PYTHON_CLIENT_PREALLOCATE $XLA_FLAGS $*" >> "${0%/*}/calls" ;; esac
@@ -67,6 +74,9 @@ def test_processes_share_the_tests_and_each_is_watched(run):
     [
         ("memcheck", "========= ERROR SUMMARY: 10 errors", gpu_suite.REPORTED, "10 errors"),
         ("racecheck", "========= RACECHECK SUMMARY: 1 hazard displayed (0 errors, 1 warning)", 0, "1 hazard"),
+        ("racecheck", OURS + HAZARDS(1), gpu_suite.REPORTED, "1 hazard"),
+        ("racecheck", THEIRS + OURS + HAZARDS(2), gpu_suite.REPORTED, "2 hazards"),
+        ("racecheck", THEIRS + FAILED + HAZARDS(1), gpu_suite.REPORTED, "exit status"),
         ("synccheck", "", 0, "the sanitizer gave no summary"),
         ("memcheck", CLEAN, 1, "exit status 1"),
         ("tests", "", 5, "no test was chosen"),
@@ -75,6 +85,11 @@ def test_processes_share_the_tests_and_each_is_watched(run):
 def test_any_report_or_failed_test_fails_the_suite(run, capsys, stage, log, status, cause):
     assert run("--stages", stage, log=log, status=status)[0] == 1
     assert f"{stage}: FAILED: {cause}" in capsys.readouterr().out
+
+
+def test_a_race_within_cublas_is_shown_and_passes(run, capsys):
+    assert run("--stages", "racecheck", log=THEIRS + HAZARDS(1), status=gpu_suite.REPORTED)[0] == 0
+    assert THEIRS in capsys.readouterr().out
 
 
 def test_what_is_missing_is_named_in_one_line(run, tmp_path):
