@@ -6,9 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
+from ds4jax.folders import state_folder
 from ds4jax.text import read_text
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ DIM, PLAIN, CLEAR_LINE = "\x1b[2m", "\x1b[0m", "\r\x1b[K"
 # Control characters become their Unicode pictures. This goes by the character, since a sequence can span two tokens.
 HARMLESS: dict[int, int | None] = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
 HARMLESS |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD) | {ord("\r"): None}
-HISTORY = "ds4jax/chat-history-v1"
+HISTORY = "chat-history-v1"
 
 
 class Screen:
@@ -128,6 +128,7 @@ def _history() -> "History":
                 path.chmod(0o600)
                 super().store_string(string)
 
-    state = os.environ.get("XDG_STATE_HOME", "")
-    path = Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), HISTORY)
-    return PrivateHistory(path) if path.is_absolute() else InMemoryHistory()
+    try:
+        return PrivateHistory(path := state_folder() / HISTORY)
+    except OSError:
+        return InMemoryHistory()

@@ -12,6 +12,7 @@ import psutil
 from converters import Ds4jaxError
 from ds4jax.engine.checks import one_of
 from ds4jax.experts import cuda
+from ds4jax.folders import cache_folder
 
 MIB = 2**20
 # What a process takes of a card besides XLA's memory: its context, at once; then loaded programs and page tables.
@@ -104,8 +105,8 @@ def free_device_bytes(device: jax.Device, limits: GpuLimits) -> int:
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has set one up."""
     if jax.config.jax_compilation_cache_dir is None:
-        with contextlib.suppress(OSError, RuntimeError):  # a home that is absent or read-only
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds4jax" / "programs"
+        with contextlib.suppress(OSError):  # a home that is absent or read-only
+            folder = cache_folder() / "programs"
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -3,12 +3,11 @@
 import datetime
 import importlib.metadata
 import json
-import os
 import platform
-from pathlib import Path
 from typing import Any
 
 from converters.files import replacing
+from ds4jax.folders import state_folder
 from ds4jax.supervisor.child import Death
 
 FORMAT, VERSION = "ds4jax-fault", 1
@@ -36,12 +35,12 @@ def write_report(death: Death, **facts: Any) -> str:
         "stacks": death.stacks.splitlines(),
     }
     try:
-        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "ds4jax" / "faults"
+        folder = state_folder() / "faults"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with replacing(path := folder / f"fault-{now:%Y%m%d-%H%M%S-%f}.json", private=True) as file:
             file.write(f"{json.dumps(report, indent=1)}\n".encode())
         for old in sorted(folder.glob("fault-*.json"))[:-MAX_REPORTS]:
             old.unlink(missing_ok=True)
-    except (OSError, RuntimeError) as error:  # the second is for a user with no home
+    except OSError as error:
         return f"no report could be written: {error}"
     return f"the report is {path}"
