@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from converters.architectures import deepseek4, granitemoe, qwen4exp
 from converters.architectures.expected import Expected, Stored
@@ -17,6 +17,22 @@ class NameMap(Protocol):
 
     def expected_tensors(self, config: Mapping[str, Any], present: Container[str]) -> Iterator[Expected]:
         """Lists the tensors to load, routed experts included. An optional one is listed if it is `present`."""
+
+    def unstacked(self, config: Mapping[str, Any], stored: Stored) -> Stored:
+        """A GGUF's tensors, with any that it joins cut apart."""
+
+
+@runtime_checkable
+class DraftNameMap(NameMap, Protocol):
+    """For an architecture with a draft head, which is read as a model of one layer. `layers` is the main model's."""
+
+    def draft_config(self, main: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    def draft_name(self, name: str, layers: int) -> str:
+        """What a file calls a tensor of that model."""
+
+    def draft_tensors(self, config: Mapping[str, Any], found: Stored, layers: int) -> Stored:
+        """Those of a file that belong to that model, by its names."""
 
 
 NAME_MAPS: dict[str, NameMap] = {"deepseek4": deepseek4, "granitemoe": granitemoe, "qwen4exp": qwen4exp}

@@ -104,15 +104,23 @@ def expected_tensors(config: Mapping[str, Any], present: Container[str]) -> Iter
         yield matrix("output", vocab, embed)
 
 
+def unstacked(config: Mapping[str, Any], stored: Stored) -> Stored:
+    return stored
+
+
 def draft_config(main: Mapping[str, Any]) -> dict[str, Any]:
     """The draft head as a model of one layer: window only, with learned routing and the last layer's clamps."""
     clamps = {key: main[key][-1:] for key in ("swiglu_clamp_exp", "swiglu_clamp_shexp")}
     return {**main, **clamps, "block_count": 1, "attention.compress_ratios": [0], "hash_layer_count": 0, IS_DRAFT: True}
 
 
-def draft_name(name: str) -> str:
-    """What a draft file calls a tensor of that model."""
+def draft_name(name: str, layers: int) -> str:
     return "mtp.0." + name.removeprefix("blk.0.").replace("output_hc", "hc_head").replace("output_norm", "norm")
+
+
+def draft_tensors(config: Mapping[str, Any], found: Stored, layers: int) -> Stored:
+    spellings = {name: draft_name(name, layers) for name, _, _ in expected_tensors(config, ())}
+    return {name: found[spelt] for name, spelt in spellings.items() if spelt in found}
 
 
 def _hyper_connection(name: str, mixes: int, inputs: int, scales: int) -> Iterator[Expected]:

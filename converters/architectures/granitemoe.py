@@ -88,6 +88,10 @@ def expected_tensors(config: Mapping[str, Any], present: Container[str]) -> Iter
         yield matrix("output", vocab, embed)
 
 
+def unstacked(config: Mapping[str, Any], stored: Stored) -> Stored:
+    return stored
+
+
 def from_safetensors(config_path: Path, settings: Mapping[str, Any], stored: Stored) -> tuple[dict[str, Any], Stored]:
     """Translates `config.json` and the tensors' names to GGUF's."""
     if isinstance(rope := settings.get("rope_parameters"), dict):  # the spelling of transformers 5

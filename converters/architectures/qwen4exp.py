@@ -129,9 +129,21 @@ def draft_config(main: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def draft_name(name: str, layers: int) -> str:
-    """What a file calls a tensor of that model, if the main one has so many layers."""
     own = name.removeprefix("blk.0.")
     return f"blk.{layers}.{own}" if own != name else f"blk.{layers}.nextn.{name.replace('output_hc', 'hc_head')}"
+
+
+def draft_tensors(config: Mapping[str, Any], found: Stored, layers: int) -> Stored:
+    """Older files call the head's mixer as a main model does."""
+    block, stored = f"blk.{layers}.", {}
+    if not any(name.startswith("blk.0.") for name in found):
+        stored = {name: tensor for name, tensor in found.items() if name.startswith("output_hc_")}
+    for name, tensor in found.items():
+        if name.startswith(f"{block}nextn."):
+            stored[name.removeprefix(f"{block}nextn.").replace("hc_head", "output_hc")] = tensor
+        elif name.startswith(block):
+            stored[name.replace(block, "blk.0.")] = tensor
+    return unstacked(config, stored)
 
 
 def _hyper_connection(config: Mapping[str, Any], name: str) -> Iterator[Expected]:
