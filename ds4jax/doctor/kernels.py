@@ -28,7 +28,17 @@ from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.quant.random import SCALES, random_rows
 from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
 from pallas_kernels.simt.remote import address_of
-from pallas_kernels.sparse import Caches, Inputs, attend_blocks, masked_gpu, select_blocks, update_blocks
+from pallas_kernels.sparse import (
+    Caches,
+    Inputs,
+    attend_blocks,
+    masked_gpu,
+    select_blocks,
+    stage_blocks,
+    store_rows,
+    update_blocks,
+)
+from pallas_kernels.sparse.records import record_bounds
 
 TOKENS = (1, 127, 128, 129)
 EMBED, HEADS, WIDTH, WINDOW, ROWS, TOP, EXPERTS, ACTIVE = 256, 16, 512, 128, 160, 32, 16, 6
@@ -159,6 +169,18 @@ class _Calls:
         new = update_blocks(inputs, caches, *bounds, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
         selected = select_blocks(new.index_queries, (positions + 1) // 4, new.caches.block_keys, top=TOP, backend="gpu")
         attend_blocks(new.queries, gated.x, positions, selected, *new.caches[1:3], ratio=4, backend="gpu")
+        self._records()
+
+    def _records(self) -> None:
+        """`kv_resident`'s."""
+        new, slots = tuple(self._halves(2, 1, self.tokens, 2, 256)), tuple(self._halves(2, 1, 4 * TOP, 2, 256))
+        records, link = allocate(ROWS, record_bounds(new, 4)[-1]), link_to(self.device)
+        if link.pin(records):  # or else nothing would use these two
+            address, bounds = jnp.array(address_of(records))[None], (self.positions[:, 0], jnp.array([self.tokens]))
+            address = store_rows(address, new, *bounds, ratio=4, backend="gpu")
+            blocks = jnp.arange(ROWS - TOP, ROWS)[None]
+            jax.block_until_ready(stage_blocks(address, slots, blocks, blocks % 4, ratio=4, backend="gpu"))
+            jax.effects_barrier()  # the records must outlast their check
 
 
 def _compare(kernel: str, counts: Sequence[int], device: jax.Device) -> Finding:
