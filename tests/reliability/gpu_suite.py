@@ -30,8 +30,7 @@ ROOT = Path(__file__).parents[2]
 # XLA's own scatter, in the references, reads a few words past a short array of indices. So memcheck watches only our
 # kernels. Racecheck must watch all: it crashes in a cuBLAS product that it is told to leave out.
 _MEMCHECK = ["--padding", "4096", "--report-api-errors", "no", "--kernel-name", "kns=mosaic_gpu_kernel"]
-# Racecheck reports only when the host waits for a stream, which JAX may never do.
-TOOLS = {"memcheck": _MEMCHECK, "racecheck": ["--force-blocking-launches"], "synccheck": []}
+TOOLS = {"memcheck": _MEMCHECK, "racecheck": [], "synccheck": []}
 # One of cuBLAS's kernels for Hopper is said to race with itself. That is shown, but is not ours to mend.
 _CUBLAS_RACE = re.compile(r"Race reported between \w+ access at nvjet_.*\n(?:=+ +and \w+ access at nvjet_.*\n)+=+ *\n")
 KERNEL_TESTS = [f"tests/pallas_kernels/test_{name}.py" for name in (*KERNELS, "records")]
@@ -70,7 +69,8 @@ def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True
     with tempfile.NamedTemporaryFile(suffix=".log") as file:
         # Toolkit 13.0's sanitizer crashes if it follows XLA into the assembler's processes.
         options = "--tool", tool, *TOOLS[tool], "--target-processes", "application-only"
-        options += "--error-exitcode", str(REPORTED), "--log-file", file.name
+        # A report can be lost unless the host waits for the stream, which JAX may never do.
+        options += "--force-blocking-launches", "--error-exitcode", str(REPORTED), "--log-file", file.name
         command = [sanitizer, *options, *command]
         status = subprocess.run(command, cwd=ROOT, env=environment, capture_output=not show).returncode
         log = Path(file.name).read_text(errors="replace")
