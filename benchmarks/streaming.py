@@ -27,7 +27,6 @@ import numpy as np
 import psutil
 
 import ds4jax
-from ds4jax.engine.cards import token_shape_of
 from ds4jax.engine.decoding import Decoding
 from ds4jax.engine.forecast import link_rate
 from ds4jax.engine.machine import CONTEXT_BYTES, LATER_BYTES
@@ -149,7 +148,7 @@ def as_resident(engine: ds4jax.Engine) -> ds4jax.Engine:
         pool.pager.copy(pool.words.unsafe_buffer_pointer(), {key: key for key in range(len(pool.words))}, passing=True)
         pools.append(dataclasses.replace(pool, pager=None, cache=None))
     plan = dataclasses.replace(engine._plan, streaming=False)
-    model, shape = engine.model, token_shape_of(engine.model)
+    model, shape = engine.model, engine._footprint(1, engine.context).token_shape
     runner = Runner(model, tuple(pools), engine._device, token_shape=shape, long_chunk=plan.long_chunk, prefetch=False)
     return ds4jax.Engine(engine._files, engine.tokenizer, runner, plan, engine._compute, digest=engine._digest)
 

@@ -18,7 +18,7 @@ from ds4jax.doctor.system import system_checks
 from ds4jax.engine import machine
 from ds4jax.engine.checks import limit_bytes
 from ds4jax.engine.kernels import choose_backend, kernels_off
-from ds4jax.engine.loading import planned
+from ds4jax.engine.opening import planned
 
 
 def _machine_checks(loading: Loading) -> Iterator[Check]:

@@ -16,7 +16,8 @@ import ds4jax
 from ds4jax.cli.common import UsageError, checking_flags, progress_bar, say
 from ds4jax.engine.checks import budget_bytes, chunk_setting, file_path, limit_bytes, one_of
 from ds4jax.engine.kernels import kernels_off
-from ds4jax.engine.loading import DTYPES, KV_TYPES, VRAM_RESERVE_MIB
+from ds4jax.engine.loading import VRAM_RESERVE_MIB
+from ds4jax.engine.opening import DTYPES, KV_TYPES
 from ds4jax.engine.split.settings import split_setting
 
 Context = Annotated[

@@ -16,7 +16,7 @@ from ds4jax.engine.speculation.head import LoadedHead
 from ds4jax.engine.weights import FileWeights
 from ds4jax.experts.loading import pager_for, resident_pool, streaming_pool
 from ds4jax.models import ARCHITECTURES
-from ds4jax.models.base import Compute, Model
+from ds4jax.models.base import Compute
 
 Profile = Float32[np.ndarray, "layers experts"]
 
@@ -32,11 +32,6 @@ def loaded_bytes(card: Card, profile: Profile) -> int:
     plan = card.plan
     experts = sum(pool.loaded_bytes(profile) for pool in plan.pools) if plan.streaming else plan.pool_bytes
     return plan.dense_bytes + experts
-
-
-def token_shape_of(model: Model) -> tuple[int, ...]:
-    """That of one token's hidden state."""
-    return jax.eval_shape(lambda embed: embed(np.zeros((1, 1), np.int32)), model.embed).shape[2:]
 
 
 def load_card(
@@ -63,7 +58,7 @@ def load_card(
     with jax.default_device(device):
         model = ARCHITECTURES[files.architecture](files.config, weights, compute)
         head = LoadedHead(draft, model, compute, device, advance, context=plan.context) if draft and last else None
-    token_shape = token_shape_of(model)
+    token_shape = model.footprint(files.config, batch=1, context=plan.context, dtype=compute.dtype).token_shape
     model.blocks = nnx.List(model.blocks[layer] for layer in card.layers)
     if card.layers.start:
         model.embed = None  # type: ignore[assignment]

@@ -70,7 +70,7 @@ class Engine:
         digest: str,
         draft_head: LoadedHead | None = None,
         peers: Peers = ALONE,
-        kv_ram: KvRam | None = None,
+        kv_rams: Sequence[KvRam] = (),
     ) -> None:
         self.tokenizer, self.context = tokenizer, plan.context
         self._files, self._plan, self._compute, self._device = files, plan, compute, runner.device
@@ -79,8 +79,8 @@ class Engine:
         self._vocab, self._draft_head = files.config["vocab_size"], draft_head
         self._chunks = Chunks(plan.chunk, self._runner.streaming)
         shapes, self._digest = functools.partial(self._state_shapes, 1), digest
-        self._kv_ram, pages = kv_ram, RamPages if kv_ram else Pages
-        self._pages = SplitPages(shapes, plan.cards, peers) if plan.cards else pages(shapes, self._device)
+        self._kv_rams, pages = kv_rams, RamPages if plan.kv_resident else Pages
+        self._pages = SplitPages(shapes, plan.cards, peers, pages) if plan.cards else pages(shapes, self._device)
 
     def __str__(self) -> str:
         plan = self._plan
@@ -129,13 +129,16 @@ class Engine:
 
     def new_state(self, batch: int = 1) -> State:
         """The state of `batch` empty sequences, for `ds4jax.step`."""
-        if self._kv_ram:
+        if self._plan.kv_resident:
             raise Ds4jaxError("with kv_resident, a state needs RAM that only a session can hold: use `session`")
         return self._blank_state(whole("batch", batch, 1))
 
     def _state_maker(self) -> Callable[[int], State]:
         """For whatever has one state at a time, and keeps this for as long."""
-        return self._kv_ram.lend(self._blank_state) if self._kv_ram else self.new_state
+        make: Callable[[int], State] = self._blank_state
+        for ram in self._kv_rams:
+            make = ram.lend(make)
+        return make
 
     def _blank_state(self, batch: int) -> State:
         footprint, resident = self._footprint(batch, self.context), self._plan.kv_resident

@@ -1,6 +1,7 @@
 """`kv_resident`: what it changes in a footprint, and the pinned RAM that then holds the keys and values."""
 
 import gc
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from converters import Ds4jaxError
-from ds4jax.engine.plan import size_text
+from ds4jax.engine.plan import Card, size_text
 from ds4jax.engine.steps import State
 from ds4jax.experts.link import allocate, link_to
 from ds4jax.models.base import Footprint, LayerState
@@ -32,35 +33,37 @@ def _words(layer: LayerState) -> int:
 
 
 def shrunk(footprint: Footprint, resident: int) -> Footprint:
-    """With only so many tokens' keys and values on the device. One layer's are staged there at a time."""
+    """With only so many tokens' keys and values on the device."""
 
     def shrink(layer: LayerState) -> LayerState:
         slots = in_ram_shapes(layer.log[:2], slots=math.ceil(resident / ratio_of(layer)), ratio=ratio_of(layer))
         return layer._replace(log=(slots, layer.log[-1]))
 
-    state, words = tuple(shrink(x) if x.log else x for x in footprint.state), list(map(_words, footprint.state))
-    return footprint._replace(state=state, ram_bytes=4 * sum(words), staged_bytes=4 * max(words))
+    state = tuple(shrink(layer) if layer.log else layer for layer in footprint.state)
+    return footprint._replace(state=state, ram_bytes=tuple(4 * _words(layer) for layer in footprint.state))
 
 
 class KvRam:
-    """Pinning is slow, and a queued launch may still use the memory: so it is lent again and again, and never freed
-    before this is.
+    """One card's. Pinning is slow, and a queued launch may still use the memory: so it is lent again and again, and
+    never freed before this is.
     """
 
-    def __init__(self, layers: Sequence[LayerState], device: jax.Device, batches: Sequence[int]) -> None:
-        """Pins enough for a state of each of these sizes now."""
-        self._device, self._link = device, link_to(device)
-        self._bounds = np.cumsum([0, *map(_words, layers)]).tolist()
-        self._spare = {batch: [self._pinned(batch)] for batch in batches}
+    def __init__(self, layers: Sequence[LayerState], card: Card) -> None:
+        """Pins enough for a state of each size that the plan has. `layers` are the whole model's."""
+        self._device, self._link = card.device, link_to(card.device)
+        words = {index: _words(layers[index]) for index in card.layers if layers[index].log}
+        *starts, self._words = itertools.accumulate(words.values(), initial=0)
+        self._starts = dict(zip(words, starts, strict=True))
+        self._spare = {batch: [self._pinned(batch)] for batch in {1, card.plan.parallel}}
 
     def _pinned(self, batch: int) -> np.ndarray:
         cause = "the GPU sees it at another address"
         try:
-            if self._link.register(memory := allocate(batch, self._bounds[-1])):
+            if self._link.register(memory := allocate(batch, self._words)):
                 return memory
         except (Ds4jaxError, OSError) as error:
             cause = str(error)
-        size = size_text(4 * batch * self._bounds[-1])
+        size = size_text(4 * batch * self._words)
         raise Ds4jaxError(f"kv_resident needs {size} of pinned RAM, which cannot be had: {cause}")
 
     def lend(self, new_state: Callable[[int], State]) -> Callable[[int], State]:
@@ -78,8 +81,8 @@ class KvRam:
                 return layer._replace(log=(layer.log[0]._replace(address=address, owners=owners), layer.log[-1]))
 
             state = new_state(batch)
-            layers = zip(state.layers, self._bounds, strict=False)
-            return state._replace(layers=tuple(attach(layer, start) if layer.log else layer for layer, start in layers))
+            layers = (attach(x, self._starts[i]) if i in self._starts else x for i, x in enumerate(state.layers))
+            return state._replace(layers=tuple(layers))
 
         weakref.finalize(with_ram, self._take_back, held).atexit = False
         return with_ram

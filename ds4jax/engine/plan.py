@@ -152,7 +152,8 @@ def make_plan(
 
     dense = dense_size(files) + draft_bytes
     needed = least_bytes if pool_budget is None else min(pool_budget, all_bytes)
-    each_bytes, free_ram = footprint_at(context).ram_bytes, max(0, host_bytes - PROCESS_BYTES * (platform == "gpu"))
+    each_bytes = sum(footprint_at(context).ram_bytes)
+    free_ram = max(0, host_bytes - PROCESS_BYTES * (platform == "gpu"))
     sequences = parallel_setting("parallel", parallel) or min(
         _auto_parallel(
             state_size(footprint_at(context)), device_bytes - dense, all_bytes if pool_budget is None else needed
@@ -171,10 +172,9 @@ def make_plan(
     def sizes(context: int, chunk: int, sequences: int = sequences) -> tuple[int, int, int]:
         """The state, the scratch, and the room that they leave for experts."""
         footprint = footprint_at(context)
-        state, scratch = (
-            _states(sequences) * state_size(footprint),
-            chunk * footprint.scratch_bytes_per_token + footprint.staged_bytes + SLACK_BYTES,
-        )
+        staged = max(footprint.ram_bytes, default=0)  # one layer's keys and values
+        state = _states(sequences) * state_size(footprint)
+        scratch = chunk * footprint.scratch_bytes_per_token + staged + SLACK_BYTES
         return state, scratch, device_bytes - dense - state - scratch
 
     for chunk in _chunks(prefill_chunk, platform, context):

@@ -102,9 +102,13 @@ class Footprint(NamedTuple):
     state: tuple[LayerState, ...]  # of `jax.ShapeDtypeStruct`
     scratch_bytes_per_token: int  # an upper bound on a prefill step's temporaries
     kernel_widths: tuple[int, ...]  # the sizes that kernels cut into tiles
+    token_shape: tuple[int, ...]  # of one token's hidden state, between layers
     sparse: bool = False  # each log is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
-    ram_bytes: int = 0  # of a sequence's keys and values, if they are in RAM
-    staged_bytes: int = 0  # of scratch, for reading those
+    ram_bytes: tuple[int, ...] = ()  # of a sequence's keys and values in each layer, if they are in RAM
+
+    def of_layers(self, layers: range) -> "Footprint":
+        own = slice(layers.start, layers.stop)
+        return self._replace(state=self.state[own], ram_bytes=self.ram_bytes[own])
 
 
 def suits_kernels(dtype: DTypeLike, widths: tuple[int, ...]) -> bool:

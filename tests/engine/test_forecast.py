@@ -20,7 +20,7 @@ def files(tiny_granite):
 
 def expected(files, **budgets):
     machine = {"platform": "gpu", "device_bytes": 2**34, "host_bytes": 2**34, "streaming": False}
-    plan = make_plan(files, lambda _: Footprint((), 1, ()), context=512, prefill_chunk=512, **machine, **budgets)
+    plan = make_plan(files, lambda _: Footprint((), 1, (), ()), context=512, prefill_chunk=512, **machine, **budgets)
     return Forecast(files, plan, RATES)
 
 

@@ -119,7 +119,7 @@ def test_two_are_served_together_and_a_prefix_is_reused(plain, engine):
 def test_the_plan_counts_what_is_allocated(engine):
     plan, held = engine._plan, [engine._state_maker()(batch).layers for batch in (1, 2)]
     assert plan.state_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(held))
-    assert plan.kv_ram_bytes == sum(spare[0].nbytes for spare in engine._kv_ram._spare.values()) == 3 * 384 * 4 * 10
+    assert plan.kv_ram_bytes == sum(spare[0].nbytes for spare in engine._kv_rams[0]._spare.values()) == 3 * 384 * 4 * 10
     text = "\n".join(memory_lines(plan, gpu=True))
     assert "context of 384 tokens (20 here), 2 at once" in text and "keys and values" in text.partition("RAM")[2]
 
@@ -149,10 +149,9 @@ def test_what_does_not_work_is_refused(model, engine, tiny_granite, monkeypatch)
     for call, message in [
         (lambda: ds4jax.load(tiny_granite, kv_resident=8), "is for Qwen, not granitemoe"),
         (lambda: ds4jax.load(model, kv_resident=0), "a whole number of at least 1"),
-        (lambda: ds4jax.load(model, kv_resident=8, layer_split="auto"), "is for one card"),
         (lambda: ds4jax.load(model, kv_resident=8, context=64), "1 MiB of pinned RAM, which cannot be had: CUDA_ERROR"),
         (engine.new_state, "only a session can hold"),
     ]:
         with pytest.raises(Ds4jaxError, match=message):
             call()
-    assert not ds4jax.load(model, kv_resident=64, context=64, dtype="float32")._kv_ram
+    assert not ds4jax.load(model, kv_resident=64, context=64, dtype="float32")._kv_rams

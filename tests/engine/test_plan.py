@@ -28,7 +28,7 @@ def model(dense_bytes, layouts, experts):
 
 
 def footprint(state_bytes):
-    return Footprint((LayerState((), jax.ShapeDtypeStruct((state_bytes,), np.int8)),), 2**20, ())
+    return Footprint((LayerState((), jax.ShapeDtypeStruct((state_bytes,), np.int8)),), 2**20, (), ())
 
 
 FLASH = model(8 * GIB, (layout("IQ2_XXS", "IQ2_XXS", "Q2_K"),) * 37 + (layout("Q4_K", "Q4_K", "Q4_K"),) * 6, 256)

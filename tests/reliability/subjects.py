@@ -17,7 +17,7 @@ from converters import Ds4jaxError, convert, open_model
 from converters.checkpoint import orbax_process, writer
 from converters.checkpoint.manifest import JOURNAL, MANIFEST
 from converters.draft import open_draft
-from ds4jax.engine.loading import planned
+from ds4jax.engine.opening import planned
 from ds4jax.engine.snapshots.cache import PrefixCache
 from ds4jax.engine.snapshots.trail import Trail, digest
 from ds4jax.experts.profile import FORMAT, VERSION, read_profile

@@ -34,13 +34,17 @@ def _next_stack(data: io.BytesIO, rows: int, row_bytes: int) -> np.ndarray:
 class SplitPages(Pages):
     """Leaves are stacked in the order of their layers, so a row of the whole is the cards' rows, end to end."""
 
-    def __init__(self, shapes_for: Callable[[int], Sequence[LayerState]], cards: Sequence[Card], peers: Peers) -> None:
+    def __init__(
+        self, shapes_for: Callable[[int], Sequence[LayerState]], cards: Sequence[Card], peers: Peers, kind: type[Pages]
+    ) -> None:
+        """Each card's share is moved by a `kind` of its own."""
+
         def own_shapes(layers: range, context: int) -> Sequence[LayerState]:
             return shapes_for(context)[layers.start : layers.stop]
 
         super().__init__(shapes_for, peers.home)
         self._cards, self._peers = cards, peers
-        self._each = [Pages(functools.partial(own_shapes, card.layers), card.device) for card in cards]
+        self._each = [kind(functools.partial(own_shapes, card.layers), card.device) for card in cards]
         self._local = {index: card for index, card in enumerate(cards) if is_local(card.device)}
 
     def _change(self, state: State, change: Callable[[int, State], State]) -> State:

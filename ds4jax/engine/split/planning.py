@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -74,12 +75,9 @@ class Planner:
         return _Share(files.config, tensors, files.expert_layouts[layers.start : layers.stop])
 
     def _footprint(self, layers: range, context: int) -> Footprint:
-        whole, config = self._footprint_at(context), self._files.config
-        waiting = WAITING_CHUNKS * 4 * config["embedding_length"] * config.get("hyper_connection.count", 1)
-        return whole._replace(
-            state=whole.state[layers.start : layers.stop],
-            scratch_bytes_per_token=whole.scratch_bytes_per_token + waiting,
-        )
+        own = self._footprint_at(context).of_layers(layers)
+        waiting = WAITING_CHUNKS * 4 * math.prod(own.token_shape)
+        return own._replace(scratch_bytes_per_token=own.scratch_bytes_per_token + waiting)
 
     def balanced(self, context: int) -> tuple[int, ...]:
         """The split at which the card with room for the smallest fraction of its experts has room for the most."""
@@ -119,16 +117,18 @@ class Planner:
         return Card(room.device, layers, frozenset(share.tensors), dataclasses.replace(plan, pools=pools))
 
     def _ram(self, index: int, cards: Sequence[Card], host_cache: str | int) -> dict[str, Any]:
-        """A machine's cards that stream divide its RAM in proportion to their experts."""
+        """After any keys and values, a machine's cards that stream divide its RAM in proportion to their experts."""
         room, card = self._rooms[index], cards[index]
-        if not card.plan.streaming:
-            return {}
         near = [other.plan for other, its in zip(cards, self._rooms, strict=True) if its.host == room.host]
+        free = room.host_bytes - sum(plan.kv_ram_bytes for plan in near)
+        options = {"host_bytes": free + card.plan.kv_ram_bytes}
+        if not card.plan.streaming:
+            return options
         total = sum(plan.expert_bytes for plan in near if plan.streaming)
         keys = sum(pool.keys for plan in near if plan.streaming for pool in plan.pools)
         asked = budget_bytes("host_cache", host_cache, total / keys)
-        budget = host_budget_of(host_cache, asked, all_bytes=total, free_bytes=room.host_bytes, platform=self._platform)
-        return {"host_cache": f"{budget * card.plan.expert_bytes // total}B"}
+        budget = host_budget_of(host_cache, asked, all_bytes=total, free_bytes=free, platform=self._platform)
+        return options | {"host_cache": f"{budget * card.plan.expert_bytes // total}B"}
 
     def plan(self, starts: tuple[int, ...], *, host_cache: str | int, set_aside: int, **options: Any) -> Plan:
         """The options are `make_plan`'s, for each card. All take the chunk and the batch that the tightest can."""
@@ -146,5 +146,7 @@ class Planner:
             scratch_bytes=sum(plan.scratch_bytes for plan in plans),
             pools=tuple(pool for plan in plans for pool in plan.pools),
             streaming=any(plan.streaming for plan in plans),
+            kv_resident=next(filter(None, (plan.kv_resident for plan in plans)), None),
+            kv_ram_bytes=sum(plan.kv_ram_bytes for plan in plans),
             cards=tuple(card._replace(plan=plan) for card, plan in zip(cards, plans, strict=True)),
         )

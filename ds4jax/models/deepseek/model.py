@@ -117,7 +117,8 @@ class DeepSeekV4(Model):
         c = read_config(Config, keys)
         state = tuple(state_shapes(c, ratio, batch=batch, context=context, dtype=dtype, kv=kv) for ratio in c.ratios)
         widths = (c.embed, c.head_width, c.query_rank, c.output_groups * c.output_rank, c.expert_width, c.index_width)
-        return Footprint(state, _scratch_bytes(c, on_kernels=suits_kernels(dtype, widths)), widths)
+        scratch = _scratch_bytes(c, on_kernels=suits_kernels(dtype, widths))
+        return Footprint(state, scratch, widths, (c.streams, c.embed))
 
 
 def _scratch_bytes(c: Config, *, on_kernels: bool) -> int:

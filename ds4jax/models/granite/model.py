@@ -102,4 +102,5 @@ class GraniteMoe(Model):
         c = read_config(Config, keys)
         cache = row_shapes(batch, math.ceil(context / SPAN) * SPAN, c.key_heads, c.head_width, dtype=kv or dtype)
         floats = 8 * c.embed + 3 * c.heads * SPAN + 2 * c.active * (c.embed + c.expert_width)
-        return Footprint((LayerState((), (cache, cache)),) * c.layers, 4 * floats, (c.embed, c.expert_width))
+        state = (LayerState((), (cache, cache)),) * c.layers
+        return Footprint(state, 4 * floats, (c.embed, c.expert_width), (c.embed,))

@@ -112,7 +112,8 @@ class QwenFlashNext(Model):
         widths = c.embed, c.heads * c.head_width, c.delta_heads * c.delta_width, c.expert_width, c.shared_width
         on_kernels = suits_kernels(dtype, widths) and c.delta_width == WIDTH_MULTIPLE
         scratch = _scratch_on_kernels(c) if on_kernels else _scratch_bytes(c)
-        return Footprint(tuple(map(layer_shapes, range(len(c.recurrent)))), scratch, widths, sparse=True)
+        state = tuple(map(layer_shapes, range(len(c.recurrent))))
+        return Footprint(state, scratch, widths, (c.streams, c.embed), sparse=True)
 
 
 def _scratch_on_kernels(c: Config) -> int:

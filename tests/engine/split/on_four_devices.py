@@ -110,6 +110,18 @@ def test_cards_hold_their_shares_and_overlap_and_give_the_logits_of_one(models, 
         _ = engine.model
 
 
+def test_keys_and_values_in_ram_give_the_logits_and_the_saved_file_of_one_card(models, whole, want, tmp_path):
+    """The first card has no attention layer."""
+    engine = load(models["qwen"], layer_split="1,2", kv_resident=8)
+    assert [card.plan.kv_resident for card in engine._plan.cards] == [None, 8, 8]
+    for name, one in (("split", engine), ("whole", whole["qwen"])):
+        (session := one.session()).prefill(TOKENS[:-1])
+        session.save(tmp_path / name)
+    assert (tmp_path / "split").read_bytes() == (tmp_path / "whole").read_bytes()
+    engine.session().prefill(TOKENS[::-1])  # over what the RAM held
+    np.testing.assert_array_equal(engine.restore(tmp_path / "whole").decode(TOKENS[-1]), want["qwen"][-1])
+
+
 def in_two_processes(folder, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

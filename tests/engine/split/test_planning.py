@@ -18,7 +18,7 @@ from pallas_kernels.quant import FORMATS, ExpertLayout
 GATES = ["IQ2_XXS"] * 9 + ["IQ2_XS"] * 10 + ["IQ2_S"] * 10 + ["IQ3_XXS"] * 6 + ["IQ3_S"] * 13
 DOWNS = np.random.default_rng(0).permutation(["Q2_0"] * 30 + ["IQ4_NL"] * 18)
 QWEN = SimpleNamespace(
-    config={"expert_count": 512, "expert_used_count": 10, "embedding_length": 2560, "hyper_connection.count": 4},
+    config={"expert_count": 512, "expert_used_count": 10},
     tensors={
         name: TensorInfo(FORMATS["F32"], (mib * 256, 1024))
         for name, mib in ({"token_embd": 260, "output": 420} | {f"blk.{i}.all": 67 for i in range(48)}).items()
@@ -32,13 +32,13 @@ OPTIONS = {"context": 65536, "expert_cache": "auto", "host_cache": "auto", "pref
 
 
 def footprint_at(context):
-    return Footprint((LayerState((), jax.ShapeDtypeStruct((512 * context,), np.int8)),) * 48, 300_000, ())
+    return Footprint((LayerState((), jax.ShapeDtypeStruct((512 * context,), np.int8)),) * 48, 300_000, (), (4, 2560))
 
 
-def plan(*gibs, starts=None, draft_bytes=0, hosts="aaaa", ram_gib=32, **changes):
+def plan(*gibs, starts=None, draft_bytes=0, hosts="aaaa", ram_gib=32, kv_ram=(), **changes):
     card = SimpleNamespace(platform="gpu", device_kind="GPU")
     rooms = [Room(card, gib * GIB, host, ram_gib * GIB) for gib, host in zip(gibs, hosts, strict=False)]
-    planner = Planner(QWEN, footprint_at, rooms, draft_bytes)
+    planner = Planner(QWEN, lambda context: footprint_at(context)._replace(ram_bytes=kv_ram), rooms, draft_bytes)
     return planner.plan(starts or planner.balanced(65536), set_aside=0, **OPTIONS | changes)
 
 
@@ -81,6 +81,18 @@ def test_a_machines_ram_goes_to_its_cards_that_stream():
     assert all(pool.host_slots == pool.keys for pool in plan(15, 15, ram_gib=64).pools)
     with pytest.raises(Ds4jaxError, match="host_cache 30GiB is too much"):
         plan(15, 15, host_cache="30GiB")
+
+
+def test_the_keys_and_values_of_all_a_machines_cards_come_out_of_its_ram():
+    options = {"starts": (3, 24), "kv_resident": 4096, "kv_ram": (0, 0, 0, GIB) * 12}
+    before, after = plan(15, 15, 15, starts=(3, 24)), plan(15, 15, 15, **options)
+    assert [card.plan.kv_ram_bytes / GIB for card in after.cards] == [0, 6, 6]
+    assert (after.kv_resident, after.kv_ram_bytes) == (4096, 12 * GIB)
+    assert after.scratch_bytes - before.scratch_bytes == 2 * GIB
+    assert before.host_bytes - after.host_bytes == pytest.approx(0.75 * 12 * GIB, rel=0.01)
+    assert plan(15, 15, 15, hosts="aab", ram_gib=14, **options).kv_resident
+    with pytest.raises(Ds4jaxError, match=r"kv_resident keeps 6\.0 GiB of keys and values in RAM, but only 3\.8 GiB"):
+        plan(15, 15, 15, ram_gib=14, **options)
 
 
 def test_the_plan_shows_each_card_and_names_one_that_is_too_small():
