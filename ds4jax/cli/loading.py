@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
@@ -19,6 +20,8 @@ from ds4jax.engine.kernels import kernels_off
 from ds4jax.engine.loading import VRAM_RESERVE_MIB
 from ds4jax.engine.opening import DTYPES, KV_TYPES
 from ds4jax.engine.split.settings import split_setting
+
+PATIENCE_SECONDS = 30  # JAX counts a trace within another twice
 
 Context = Annotated[
     int | None,
@@ -138,10 +141,31 @@ class Loading:
             engine = ds4jax.load(model, progress=progress, **self.options, **options)
         say(f"loaded in {time.perf_counter() - start:.1f} s: {engine}")
         try:
-            yield engine
+            with noting_long_compiling() if engine._device.platform == "gpu" else contextlib.nullcontext():
+                yield engine
         finally:
             if self.expert_profile:
                 engine.save_expert_profile(self.expert_profile)
+
+
+@contextlib.contextmanager
+def noting_long_compiling() -> Iterator[None]:
+    """Once, so that minutes of it do not look like a hang."""
+    spent_seconds, lock = 0.0, threading.Lock()
+
+    def count(event: str, duration_secs: float, **_: Any) -> None:
+        nonlocal spent_seconds
+        with lock:
+            if event.startswith("/jax/core/compile/") and spent_seconds < PATIENCE_SECONDS:
+                spent_seconds += duration_secs
+                if spent_seconds >= PATIENCE_SECONDS:
+                    say("note: compiling, which can take minutes the first time; the results are kept")
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
 
 
 def with_loading(command: Callable[..., None]) -> Callable[..., None]:
