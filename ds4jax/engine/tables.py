@@ -41,8 +41,9 @@ class DiskTable:
             words = read.result()
         else:
             words = self._read(keys, rows_of)
-        if self._foreseen:
-            self._ahead, self._foreseen = (self._foreseen[0], _reader.submit(self._read, *self._foreseen)), None
+        foreseen, self._foreseen = self._foreseen, None  # read once: another thread may be setting it
+        if foreseen:
+            self._ahead = foreseen[0], _reader.submit(self._read, *foreseen)
         return words
 
     def look_up(
