@@ -13,10 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
-_copy_into = jax.jit(lambda _, tree: jax.tree.map(jnp.copy, tree), donate_argnums=0, keep_unused=True)
-
 MAX_FENCED_BYTES, MAX_TRIES = 32 << 20, 24
+
+
+def _strong(tree: Any) -> Any:
+    """A Python number has a weak type, and `jit` would compile the program again when that changed."""
+    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), tree)
+
+
+_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, _strong(tree)))
+_copy_into = jax.jit(lambda _, tree: _copy(tree), donate_argnums=0, keep_unused=True)
 
 
 def fenced(allocate: Callable[[], Any], size_bytes: int) -> tuple[Any, list[Any]]:
@@ -49,10 +55,11 @@ class Replay:
     ) -> None:
         """Starts compiling."""
         function = jax.jit(function)  # so that it is traced once
+        example = *example[:2], _copy(example[2])
         self._sharding, self._outputs = jax.tree.leaves(example)[0].sharding, function.trace(*example).out_info[1]
 
         def replayed(fixed: Any, carried: Any, inputs: Any, _outputs: Any) -> Any:
-            return function(fixed, carried, inputs)
+            return _strong(function(fixed, carried, inputs))
 
         # Calls go through `jit`, which finds the program. If that has a callback, a `Compiled` would check every
         # argument in Python, for 25 µs each.

@@ -26,15 +26,15 @@ def test_scattered_buffers_leave_one_without_fences():
 def test_a_program_with_a_callback_is_compiled_once_and_its_arguments_cost_no_python(caplog):
     def python_calls(count):
         def step(fixed, carried, inputs):
-            return steps._end_part(carried + sum(fixed)), 2 * inputs
+            return steps._end_part(carried + sum(fixed)), (2 * inputs, jnp.asarray(1.0))
 
         fixed, carried, calls = [jnp.ones(2) for _ in range(count)], jnp.zeros(2), []
         caplog.clear()
-        replay = Replay(step, (fixed, carried, jnp.int32(0)), programs.STEPPING, programs.compilers)
-        for _ in range(3):
-            carried, _ = replay(fixed, carried, np.int32(3))
+        replay = Replay(step, (fixed, carried, jnp.asarray(0)), programs.STEPPING, programs.compilers)
+        for number in (3, np.int32(3), jnp.asarray(3)):  # weak types, in and out, make no other program
+            carried, _ = replay(fixed, carried, number)
         sys.setprofile(lambda _, event, __: calls.append(event))
-        carried, doubled = replay(fixed, carried, np.int32(4))
+        carried, (doubled, _) = replay(fixed, carried, np.int32(4))
         sys.setprofile(None)
         assert (carried.tolist(), doubled) == ([4 * count] * 2, 8)
         assert caplog.text.count("Finished XLA compilation of jit(replayed)") == 1

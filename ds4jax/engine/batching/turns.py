@@ -93,9 +93,8 @@ class Turns:
         length, self._size = sum(length for length, _ in cuts), cuts[0][1]
         tokens, rest = answer.trail.tokens[position : position + length], answer.trail.tokens[position + length : stop]
         runner.foresee(tokens, rest[: next(chunks.cut(len(rest)), (0, 0))[0]])
-        for hidden, state in runner.prefill_each(
-            places.bench.state, padded(tokens, _announced(answer, position, cuts))
-        ):
+        inputs = padded(tokens, _announced(answer, position, cuts))
+        for hidden, state in runner.prefill_each(places.bench.state, inputs):
             places.bench.state = state
             hidden.block_until_ready().delete()
         self._size = 0
