@@ -25,7 +25,6 @@ class LoadedCard(NamedTuple):
     runner: Runner
     draft_head: LoadedHead | None
     digest: str  # of the whole model
-    token_shape: tuple[int, ...]
 
 
 def loaded_bytes(card: Card, profile: Profile) -> int:
@@ -41,6 +40,7 @@ def load_card(
     compute: Compute,
     profile: Profile,
     advance: Callable[[int], None],
+    token_shape: tuple[int, ...],
     *,
     prefetch: bool,
     check: bool,
@@ -58,7 +58,6 @@ def load_card(
     with jax.default_device(device):
         model = ARCHITECTURES[files.architecture](files.config, weights, compute)
         head = LoadedHead(draft, model, compute, device, advance, context=plan.context) if draft and last else None
-    token_shape = model.footprint(files.config, batch=1, context=plan.context, dtype=compute.dtype).token_shape
     model.blocks = nnx.List(model.blocks[layer] for layer in card.layers)
     if card.layers.start:
         model.embed = None  # type: ignore[assignment]
@@ -76,4 +75,4 @@ def load_card(
         check=check,
         tables=weights.tables,
     )
-    return LoadedCard(runner, head, weights.digest(), token_shape)
+    return LoadedCard(runner, head, weights.digest())

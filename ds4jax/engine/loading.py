@@ -97,8 +97,10 @@ def load(
         cards = plan.cards or (Card(place, range(shape[0]), frozenset(files.tensors), plan),)
         peers = Peers([card.device for card in cards])
         local = {index: card for index, card in enumerate(cards) if is_local(card.device)}
-        done_bytes, footprint = 0, ARCHITECTURES[files.architecture].footprint
-        layers = footprint(files.config, batch=1, context=plan.context, dtype=compute.dtype, kv=compute.kv).state
+        footprint = ARCHITECTURES[files.architecture].footprint(
+            files.config, batch=1, context=plan.context, dtype=compute.dtype, kv=compute.kv
+        )
+        token_shape, done_bytes = footprint.token_shape, 0
 
         def advance(size_bytes: int) -> None:
             nonlocal done_bytes
@@ -108,16 +110,16 @@ def load(
 
         with peers.together():
             # Before the experts' RAM, which can do without being pinned.
-            kv_rams = [KvRam(layers, card) for card in local.values() if card.plan.kv_resident]
+            kv_rams = [KvRam(footprint.state, card) for card in local.values() if card.plan.kv_resident]
             profile = read_profile(profile_path, shape) if profile_path else np.zeros(shape, np.float32)
             tokenizer = Tokenizer(files.vocabulary, files.architecture)
             machine.keep_compiled_programs()
             total_bytes = sum(loaded_bytes(card, profile) for card in local.values())
             loaded = [
-                load_card(files, draft, card, compute, profile, advance, prefetch=prefetch, check=check)
+                load_card(files, draft, card, compute, profile, advance, token_shape, prefetch=prefetch, check=check)
                 for card in local.values()
             ]
-        runner, head, digest, token_shape = loaded[-1]
+        runner, head, digest = loaded[-1]
         sizes = plan.context, plan.chunk, plan.kv_resident, [card.layers for card in cards]
         settled = str((digest, *sizes, plan.streaming, compute.dtype, kv))
         if any(other != settled for other in peers.gather(settled)):

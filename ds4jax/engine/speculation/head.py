@@ -12,6 +12,7 @@ from jaxtyping import Array, Float32, Int32
 
 from converters import ModelFiles
 from ds4jax.engine import programs, steps
+from ds4jax.engine.plan import dense_size
 from ds4jax.engine.sampling import Sampler
 from ds4jax.engine.speculation.drafter import Draft
 from ds4jax.engine.steps import Hidden
@@ -19,7 +20,7 @@ from ds4jax.engine.weights import FileWeights
 from ds4jax.experts.loading import PoolPlan, resident_pool
 from ds4jax.experts.pool import Pool
 from ds4jax.models import ARCHITECTURES, DRAFT_HEADS
-from ds4jax.models.base import Chunk, Compute, LayerState, Model
+from ds4jax.models.base import Chunk, Compute, Footprint, LayerState, Model
 
 
 class HeadState(NamedTuple):
@@ -43,19 +44,16 @@ def _logits(module: programs.Flat, streams: Hidden) -> Float32[Array, " vocab"]:
     return module.module.head(streams)[0, 0]
 
 
-def _state_shapes(files: ModelFiles, context: int, dtype: DTypeLike, kv: DTypeLike | None) -> LayerState:
-    return (
-        ARCHITECTURES[files.architecture].footprint(files.config, batch=1, context=context, dtype=dtype, kv=kv).state[0]
-    )
+def _footprint(files: ModelFiles, context: int, dtype: DTypeLike, kv: DTypeLike | None) -> Footprint:
+    return ARCHITECTURES[files.architecture].footprint(files.config, batch=1, context=context, dtype=dtype, kv=kv)
 
 
 def head_bytes(files: ModelFiles | None, context: int = 1, dtype: DTypeLike = "float32", kv: str | None = None) -> int:
     """The device memory that a draft file's weights take, and the head's cache."""
     if files is None:
         return 0
-    dense = sum(4 * rows * words for rows, words in (tensor.packed_shape for tensor in files.tensors.values()))
-    cache = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_state_shapes(files, context, dtype, kv).log))
-    return dense + cache + files.config["expert_count"] * files.expert_layouts[0].record_bytes
+    cache = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_footprint(files, context, dtype, kv).state[0].log))
+    return dense_size(files) + cache + files.config["expert_count"] * files.expert_layouts[0].record_bytes
 
 
 class LoadedHead:
@@ -81,8 +79,9 @@ class LoadedHead:
         self.advance = functools.partial(programs.program(functools.partial(_advance), donate_argnums=3), flat, pool)
         self.logits = functools.partial(programs.program(functools.partial(_logits)), flat)
         self.reach, self.cost, self.device = module.reach, module.cost, device
-        self._layer = _state_shapes(files, context, compute.dtype, compute.kv)
-        self._hidden = jax.eval_shape(model.embed, np.zeros((1, 1), np.int32))
+        footprint = _footprint(files, context, compute.dtype, compute.kv)
+        self._layer = footprint.state[0]
+        self._hidden: Any = jax.ShapeDtypeStruct((1, 1, *footprint.token_shape), jnp.float32)
 
     def start(self) -> tuple[HeadState, Any]:
         """An empty state, and its `log`."""
