@@ -38,7 +38,7 @@ def bytes_of(words: Registers, times: int = 1, plus: Operand = 0) -> Registers:
     return simt.dot_bytes(words[..., None], times << 8 * FOUR, plus)
 
 
-def _factor(halves: Registers, step: Registers) -> Registers:
+def step_factor(halves: Registers, step: Registers) -> Registers:
     return simt.half_to_float(halves >> 16 * (step & 1))
 
 
@@ -68,7 +68,7 @@ def iq2_xs(
 ) -> Terms:
     places, signs = simt.stack([words << 2, words >> 14], -1) & 0x7FC, (words[..., None] >> 9 + HALVES) & 127
     weights = _iq2(places, _seven_signs(signs), me, table_smem)
-    return [(_factor(factor, step) * 0.125, groups(_odd(scales >> 16 * (me.member & 1), 4), weights))]
+    return [(step_factor(factor, step) * 0.125, groups(_odd(scales >> 16 * (me.member & 1), 4), weights))]
 
 
 def iq2_s(
@@ -84,7 +84,7 @@ def iq2_s(
     half = 16 * (me.member & 1)
     high = (((high >> half) << 10)[..., None, None] >> 2 * np.arange(8).reshape(2, 4)) & 0xC00
     weights = _iq2(bytes_of(codes, 4, high), (bytes_of(signs) * _EIGHTS) >> 1, me, table_smem)
-    return [(_factor(factor, step) * 0.125, groups(_odd(scales >> half, 4), weights))]
+    return [(step_factor(factor, step) * 0.125, groups(_odd(scales >> half, 4), weights))]
 
 
 def iq3_xxs(
@@ -96,7 +96,7 @@ def iq3_xxs(
     negative = simt.byte_signs(tops).reshape(*codes.shape, 4)
     # The product divides by −255, so it takes one from each byte to be inverted. No magnitude is zero, so none borrows.
     weights = (negative * 0x01010101 + simt.word_at(table_smem, bytes_of(codes, 4))) ^ negative
-    return [(_factor(factor, step) * 0.25, groups((words >> 27) | 1, weights))]
+    return [(step_factor(factor, step) * 0.25, groups((words >> 27) | 1, weights))]
 
 
 def _to_top_bits(eight: Registers) -> Registers:
@@ -120,7 +120,7 @@ def iq3_s(
     magnitudes = simt.word_at(table_smem, simt.dot_bytes(both[..., None], 0x0804 << HALVES, 0))
     negative = simt.byte_signs(_to_top_bits(bytes_of(signs))).reshape(*magnitudes.shape)
     weights = simt.masked_xor(negative, 0xFEFEFEFE, magnitudes)  # which are odd
-    return [(_factor(factor, step), groups(_odd(scales >> 8 * me.member, 2), weights))]
+    return [(step_factor(factor, step), groups(_odd(scales >> 8 * me.member, 2), weights))]
 
 
 def iq4_xs(_: Any, codes: Registers, header: Registers, me: simt.Thread, table_smem: jax.Ref) -> Terms:

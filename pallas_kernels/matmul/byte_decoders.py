@@ -7,7 +7,7 @@ import numpy as np
 
 from pallas_kernels import simt
 from pallas_kernels.matmul import byte_codebooks
-from pallas_kernels.matmul.byte_codebooks import FOUR, Terms, bytes_of, groups
+from pallas_kernels.matmul.byte_codebooks import FOUR, Terms, bytes_of, groups, step_factor
 from pallas_kernels.matmul.decoder import TABLE_WORDS
 from pallas_kernels.matmul.integer_decoders import six_bit_scales
 from pallas_kernels.simt import Registers
@@ -80,7 +80,7 @@ def _q6_k(
         nibbles = simt.masked_xor(_moved(low[..., plane % 2, :], 4 * (plane // 2), 2), 0x3C3C3C3C, 0x80808080)
         planes.append(simt.masked_xor(_moved(high, 2 * plane, 6), 0xC0C0C0C0, nibbles))
     scales = simt.permute_bytes(scales[..., 0], scales[..., 1], 0x6420 + 0x1111 * (me.member & 1)) ^ 0x80808080
-    factor = simt.half_to_float(factor >> 16 * (step & 1)) * 0.25
+    factor = step_factor(factor, step) * 0.25
     return [(factor, groups(bytes_of(scales, 1, -128), simt.stack(planes, -2)))]
 
 
