@@ -1,0 +1,79 @@
+"""One seed gives the tokens that the first release gave, whatever else is going on; and its files still open."""
+
+import contextlib
+import shutil
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ds4jax
+from tests.public import released
+from tests.public.released import MODELS, REQUESTS, SAMPLINGS, SERVING, complete, generate
+from tests.serving import Server
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    with tarfile.open(released.FILES) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder / "stored"
+
+
+@pytest.mark.parametrize("spec", [0, 4])
+@pytest.mark.parametrize("name", MODELS)
+def test_generate(engine_of, recorded, name, spec):
+    answers = {sampling: generate(engine_of(name), sampling, spec=spec, spec_min_p=0) for sampling in SAMPLINGS}
+    assert {sampling: answer.tokens for sampling, answer in answers.items()} == recorded[name]["tokens"]
+    assert any(answer.drafted for answer in answers.values()) == bool(spec)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_saved_session(engine_of, recorded, unpacked, name):
+    session = engine_of(name).restore(unpacked / f"{name}.session")
+    assert session.tokens == engine_of(name).prompt_tokens(released.PROMPT, raw=True)
+    np.testing.assert_allclose(session.decode(5)[:16], recorded[name]["logits"], atol=1e-4)
+
+
+def test_a_checkpoint(recorded, unpacked):
+    assert generate(ds4jax.load(unpacked / "checkpoint", **released.LOADING), "plain").tokens == recorded["narrow"]
+
+
+@pytest.mark.slow
+def test_a_servers_prefixes_turns_and_profile(files_of, recorded, unpacked, tmp_path):
+    stored = shutil.copytree(unpacked, tmp_path / "stored")
+    flags = "--kv-disk-dir", stored / "prefixes", "--ssd-streaming", "--expert-profile", stored / "profile.json"
+    with contextlib.closing(Server(files_of("granite")[0], tmp_path, *SERVING, *flags, "--parallel", 1)) as server:
+        server.wait()
+        assert "2" in server.get("/status")[1]["experts"]["tiers"]
+        reply = released.next_turn(server, recorded["chat"]["first"])
+    assert reply["choices"][0]["message"]["content"] == recorded["chat"]["second"]
+    for field in ("prompt_tokens", "prompt_tokens_details"):
+        assert reply["usage"][field] == recorded["chat"]["usage"][field]
+
+
+class TestServed:
+    @pytest.fixture(scope="class", params=["granite", *(pytest.param(n, marks=pytest.mark.slow) for n in MODELS[1:])])
+    def name(self, request):
+        return request.param
+
+    @pytest.fixture(scope="class")
+    def server(self, files_of, name, tmp_path_factory):
+        flags = *SERVING, "--parallel", 4
+        with contextlib.closing(Server(files_of(name)[0], tmp_path_factory.mktemp("server"), *flags)) as server:
+            server.wait()
+            yield server
+
+    @pytest.mark.parametrize("logprobs", [None, 2])
+    @pytest.mark.parametrize("clients", [1, len(REQUESTS)])
+    def test_alone_or_together_with_or_without_logprobs(self, server, name, recorded, clients, logprobs):
+        with ThreadPoolExecutor(clients) as pool:
+            replies = pool.map(lambda request: complete(server, request, logprobs=logprobs)["choices"][0], REQUESTS)
+            replies = dict(zip(REQUESTS, replies, strict=True))
+        assert {request: reply["text"] for request, reply in replies.items()} == recorded[name]["texts"]
+        if logprobs:
+            got, want = replies["plain"]["logprobs"], recorded[name]["logprobs"]
+            assert got["tokens"] == want["tokens"]
+            np.testing.assert_allclose(got["token_logprobs"], want["token_logprobs"], atol=1e-4)
+            assert got["top_logprobs"] == [pytest.approx(top, abs=1e-4) for top in want["top_logprobs"]]
