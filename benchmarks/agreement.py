@@ -22,9 +22,9 @@ import numpy as np
 from jax import Array, lax
 
 import ds4jax
-from ds4jax.engine import steps
-from ds4jax.engine.runner import Runner
-from ds4jax.models.base import Chunk
+from ds4jax.models.base import Batch
+from ds4jax.runtime import steps
+from ds4jax.runtime.stage import Runner
 from pallas_kernels import fallback
 
 EDGES = (127, 128, 129)
@@ -90,7 +90,7 @@ def _layer_outputs(engine: ds4jax.Engine, layer: int, tokens: Array, given: Arra
     program, own = runner._layers.compile(state, (1, size))[layer].result(), state.layers[layer]
     for start in range(0, total := tokens.shape[1], size):
         bounds = jax.device_put([np.array([n], np.int32) for n in (start, min(size, total - start))], runner.device)
-        chunk = Chunk(_rows(tokens, start, size), *bounds)
+        chunk = Batch(_rows(tokens, start, size), *bounds)
         with runner._stepping():
             own, out = runner._layers.run_one(program, layer, own, _rows(given, start, size), chunk)
         yield out

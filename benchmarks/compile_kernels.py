@@ -18,7 +18,7 @@ import jax
 from jax.experimental import topologies
 
 from benchmarks.cases import Case, every_case
-from ds4jax.engine.programs import OPTIONS
+from ds4jax.runtime.programs import OPTIONS
 
 ARCHITECTURES = ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0"]
 # A card with the least shared memory of any of these, and with room for every case's operands.

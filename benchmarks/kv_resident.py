@@ -22,8 +22,8 @@ import numpy as np
 
 import ds4jax
 from benchmarks.synthetic import QWEN_SHAPES, QwenShape, write_model
-from ds4jax.engine.decoding import Decoding
-from ds4jax.engine.sampling import Filters, Sampler
+from ds4jax.api.decoding import Decoding
+from ds4jax.runtime.sampler import Sampler, SamplingParams
 from pallas_kernels import fallback
 
 SHAPE = dataclasses.replace(
@@ -48,12 +48,12 @@ def _steps(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
 
 def _bursts(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
     """The second layer's ring depends on every bit of the first one's attention, as sampled tokens do not."""
-    session, sampler = engine.session(), Sampler(Filters(), 0, prompt, SHAPE.vocab, engine._device)
+    session, sampler = engine.session(), Sampler(SamplingParams(), 0, prompt, SHAPE.vocab, engine._device)
     decoding = Decoding(session, sampler.chooser)
     decoding.compile([len(prompt) - TAIL], decode=True)
     yield "tokens from bursts", np.concatenate(list(decoding.verdicts(session.prefill(prompt[:-TAIL]), 4 * steps)))
     assert decoding.state
-    yield "the ring after bursts", decoding.state.layers[-1].recent[0]
+    yield "the ring after bursts", decoding.state.layers[-1].recurrent[0]
 
 
 def _rollback(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array
 
 import ds4jax
-from ds4jax.engine.steps import State
-from ds4jax.engine.sweep import Sweep
+from ds4jax.cli.sweep import Sweep
+from ds4jax.runtime.steps import State
 
 INT8_RMS = 74  # of random bytes
 
@@ -27,7 +27,7 @@ def _random_like(leaf: Array, scale: float) -> Array:
 
 
 def _after(state: State, position: int, scale: float) -> State:
-    layers = (x._replace(log=jax.tree.map(lambda leaf: _random_like(leaf, scale), x.log)) for x in state.layers)
+    layers = (x._replace(kv=jax.tree.map(lambda leaf: _random_like(leaf, scale), x.kv)) for x in state.layers)
     return jax.device_put(State(state.positions + position, tuple(layers)), state.positions.sharding)
 
 

@@ -24,13 +24,13 @@ from benchmarks.synthetic.header import aligned, pack_header
 from benchmarks.synthetic.metadata import metadata
 from benchmarks.synthetic.tensors import model_tensors
 from converters import ModelFiles, open_model
-from ds4jax.engine import steps
-from ds4jax.engine.bursts import MAX_BURST, Burst, run_burst
-from ds4jax.engine.sampling import Filters, Sampler
-from ds4jax.engine.weights import FileWeights
 from ds4jax.experts.pool import Pool
 from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Compute
+from ds4jax.runtime import steps
+from ds4jax.runtime.bursts import MAX_BURST, Burst, run_burst
+from ds4jax.runtime.sampler import Sampler, SamplingParams
+from ds4jax.runtime.weights import FileWeights
 from pallas_kernels.quant import QuantMatrix
 
 
@@ -66,7 +66,7 @@ def _lower_all(files: ModelFiles, chunks: list[int], context: int) -> float:
     words: Any = jax.ShapeDtypeStruct((layers * experts, files.expert_layouts[0].record_words), jnp.int32)
     pool, one = Pool(words, files.expert_layouts[0], tuple(range(layers)), experts, "gpu"), jnp.zeros(1, jnp.int32)
     state = steps.State(one, architecture.footprint(keys, batch=1, context=context, dtype=compute.dtype).state)
-    chooser = Sampler(Filters(), 0, [0], keys["vocab_size"], device).chooser
+    chooser = Sampler(SamplingParams(), 0, [0], keys["vocab_size"], device).chooser
     burst = Burst(one[None], chooser, jnp.zeros(MAX_BURST, jnp.int32))
 
     total = _lower("decode burst", lambda *args: run_burst(*args, prefetch=False), model, (pool,), state, burst, one[0])

@@ -15,10 +15,10 @@ import numpy as np
 from jaxtyping import Int32
 
 import ds4jax
-from ds4jax.engine.loading import DEFAULT_MODEL
+from ds4jax.api.loading import DEFAULT_MODEL
 from ds4jax.experts.pool import Pool
 from ds4jax.experts.slots import Key, Slots
-from ds4jax.models.base import Chunk, LayerState, Routes
+from ds4jax.models.base import Batch, LayerCache, Routes
 from ds4jax.text import read_text
 
 SHARES = (0.1, 0.25, 0.5, 0.75)  # of all experts, in the pool
@@ -34,10 +34,10 @@ Request = list[Key]
 
 
 def record(engine: ds4jax.Engine, tokens: Sequence[int]) -> Int32[np.ndarray, "tokens layers active"]:
-    (pool,), chunk = engine.pools, Chunk(jnp.array([tokens]), jnp.array([0]), jnp.array([len(tokens)]))
+    (pool,), chunk = engine.pools, Batch(jnp.array([tokens]), jnp.array([0]), jnp.array([len(tokens)]))
 
     @jax.jit
-    def run(block: Any, pool: Pool, layer: jax.Array, hidden: jax.Array, state: LayerState) -> tuple:
+    def run(block: Any, pool: Pool, layer: jax.Array, hidden: jax.Array, state: LayerCache) -> tuple:
         chosen = []
 
         def experts(x: jax.Array, routes: Routes, limit: float) -> jax.Array:
@@ -46,7 +46,7 @@ def record(engine: ds4jax.Engine, tokens: Sequence[int]) -> Int32[np.ndarray, "t
 
         return block(hidden, state, chunk, experts)[0], chosen[0]
 
-    hidden, routes = engine.model.embed(chunk.tokens), []
+    hidden, routes = engine.model.embed(chunk), []
     for layer, (block, state) in enumerate(zip(engine.model.blocks, engine.new_state().layers, strict=True)):
         hidden, chosen = run(block, pool, layer, hidden, state)
         routes.append(chosen)

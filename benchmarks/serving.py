@@ -18,9 +18,9 @@ import jax
 import numpy as np
 
 import ds4jax
-from ds4jax.engine.batching.jobs import MAX_TOP_LOGPROBS, Drawn, Ended, Job, Progress, Report
-from ds4jax.engine.batching.scheduler import Scheduler
-from ds4jax.engine.sampling import Filters
+from ds4jax.messages import MAX_TOP_LOGPROBS, Finished, Job, Progress, Report, Token
+from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.scheduler.scheduler import Scheduler
 
 CACHE_BYTES = 8 << 30
 NEW_TOKENS, WARM_STEPS = 256, 32
@@ -30,12 +30,12 @@ Log = list[tuple[float, Any]]  # a job's reports, each with its time
 
 def _run(scheduler: Scheduler, jobs: Sequence[Job]) -> list[Log]:
     logs: list[Log] = [[] for _ in jobs]
-    ends: queue.SimpleQueue[Ended] = queue.SimpleQueue()
+    ends: queue.SimpleQueue[Finished] = queue.SimpleQueue()
     for job, log in zip(jobs, logs, strict=True):
 
         def report(event: Report, log: Log = log) -> None:
             log.append((time.perf_counter(), event))
-            if isinstance(event, Ended):
+            if isinstance(event, Finished):
                 ends.put(event)
 
         scheduler.submit(job, report)
@@ -60,7 +60,7 @@ def _text(engine: ds4jax.Engine, seed: int, length: int) -> list[int]:
 def decode_rate(engine: ds4jax.Engine, scheduler: Scheduler, clients: int, context: int, steps: int) -> float:
     """Tokens a second in all, while every client is being answered."""
     logs = _run(scheduler, [Job(_text(engine, i, context), steps, seed=i) for i in range(clients)])
-    times = [[at for at, event in log if isinstance(event, Drawn)] for log in logs]
+    times = [[at for at, event in log if isinstance(event, Token)] for log in logs]
     # A burst's tokens come together, so the count starts well after the last first one.
     start, end = max(own[len(own) // 8] for own in times), min(own[-1] for own in times)
     if end <= start:
@@ -71,10 +71,10 @@ def decode_rate(engine: ds4jax.Engine, scheduler: Scheduler, clients: int, conte
 
 
 def turns(engine: ds4jax.Engine, length: int) -> None:
-    def turn(name: str, scheduler: Scheduler, prompt: list[int], boundary: int) -> list[Drawn]:
-        job = Job(prompt, 16, [boundary], Filters(temperature=0), top_logprobs=MAX_TOP_LOGPROBS)
+    def turn(name: str, scheduler: Scheduler, prompt: list[int], boundary: int) -> list[Token]:
+        job = Job(prompt, 16, [boundary], SamplingParams(temperature=0), top_logprobs=MAX_TOP_LOGPROBS)
         (log,) = _run(scheduler, [job])
-        drawn, cached = _of(log, Drawn), _of(log, Progress)[-1].cached
+        drawn, cached = _of(log, Token), _of(log, Progress)[-1].cached
         session = engine.session()
         cold = np.asarray(jax.nn.log_softmax(session.prefill(prompt)))
         error = max(abs(logprob - cold[token]) for token, logprob in drawn[0].top)
@@ -84,7 +84,7 @@ def turns(engine: ds4jax.Engine, length: int) -> None:
         )
         return drawn
 
-    def extended(prompt: list[int], answer: list[Drawn]) -> list[int]:
+    def extended(prompt: list[int], answer: list[Token]) -> list[int]:
         return [*prompt, *(drawn.token for drawn in answer), *_text(engine, len(prompt), NEW_TOKENS)]
 
     with tempfile.TemporaryDirectory() as folder:

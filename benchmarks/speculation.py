@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 import ds4jax
-from ds4jax.engine.speculation.settings import MAX_SIZE, MIN_P
-from ds4jax.engine.steps import State
+from ds4jax.runtime.drafters.settings import MAX_SIZE, MIN_P
+from ds4jax.runtime.steps import State
 
 TEXT = (
     "The ferry at Marlow Sound made its first crossing at six in the morning, and for thirty years the same woman had "

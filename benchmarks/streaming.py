@@ -27,11 +27,11 @@ import numpy as np
 import psutil
 
 import ds4jax
-from ds4jax.engine.decoding import Decoding
-from ds4jax.engine.forecast import link_rate
-from ds4jax.engine.machine import CONTEXT_BYTES, LATER_BYTES
-from ds4jax.engine.runner import Runner
-from ds4jax.engine.sweep import Scripted
+from ds4jax.api.decoding import Decoding
+from ds4jax.cli.sweep import Scripted
+from ds4jax.memory.forecast import link_rate
+from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES
+from ds4jax.runtime.stage import Runner
 
 PROMPT, TURNS, WARM_STEPS, STEPS = 8192, (16, 256), 32, 128
 HIT_RATES = (0.5, 0.8, 0.95)

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from converters import Ds4jaxError, convert
-    from ds4jax.engine.engine import Engine
-    from ds4jax.engine.generation import Generation
-    from ds4jax.engine.loading import load
-    from ds4jax.engine.session import Session
-    from ds4jax.engine.steps import step
+    from ds4jax.api.engine import Engine
+    from ds4jax.api.generation import Generation
+    from ds4jax.api.loading import load
+    from ds4jax.api.session import Session
+    from ds4jax.runtime.steps import step
 
 __all__ = ["Ds4jaxError", "Engine", "Generation", "Session", "convert", "load", "step"]
 _MODULES = {
     "Ds4jaxError": "converters",
     "convert": "converters",
-    "Engine": "ds4jax.engine.engine",
-    "Generation": "ds4jax.engine.generation",
-    "load": "ds4jax.engine.loading",
-    "Session": "ds4jax.engine.session",
-    "step": "ds4jax.engine.steps",
+    "Engine": "ds4jax.api.engine",
+    "Generation": "ds4jax.api.generation",
+    "load": "ds4jax.api.loading",
+    "Session": "ds4jax.api.session",
+    "step": "ds4jax.runtime.steps",
 }
 
 

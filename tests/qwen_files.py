@@ -10,7 +10,7 @@ from benchmarks.synthetic import QwenShape, qwen, writer
 from benchmarks.synthetic.blocks import chunk_bytes
 from benchmarks.synthetic.tensors import Tensor
 from benchmarks.synthetic.vocabulary import QWEN_TOKENS, byte_symbols
-from ds4jax.engine import programs
+from ds4jax.runtime import programs
 from pallas_kernels.quant.formats import F16, F32
 
 MERGES = ["Ċ Ċ", "1 2", "a b"]

@@ -16,7 +16,7 @@ from converters.files import replacing
 from ds4jax.cli.common import MODEL_HELP, UsageError, say
 from ds4jax.cli.ds4_flags import Backend, CacheExperts, sort_words, with_ds4_flags
 from ds4jax.cli.loading import Loading, with_loading
-from ds4jax.engine.sweep import Measurement, Sweep, context_lengths
+from ds4jax.cli.sweep import Measurement, Sweep, context_lengths
 from ds4jax.text import Tokenizer, chat_format, read_text
 
 HEADER = (

@@ -8,8 +8,8 @@ import signal
 import sys
 
 from converters import Ds4jaxError
+from ds4jax.chat.requests import ChatRequest, Event, Finish, Prefilling, Reasoning, Replies, Text, TooLong
 from ds4jax.cli.terminal import Screen, on_interrupt, piped_lines, typed_lines
-from ds4jax.replies.requests import Event, Finish, Reading, Reasoning, Replies, Request, Text, TooLong
 from ds4jax.text import read_text
 
 COMMAND = re.compile(r"(/[a-z]+)(?:[ \t]+(.*?))?\s*")  # one line, and no path such as /usr/bin
@@ -24,7 +24,7 @@ Alt-Enter         start a new line; pasted lines stay one message
 Up, Ctrl-R        recall or search earlier messages"""
 
 
-def chat(replies: Replies, template: Request, *, system: str | None) -> None:
+def chat(replies: Replies, template: ChatRequest, *, system: str | None) -> None:
     """Runs until `/quit` or the end of the input. `template` gives each request all but its messages."""
     if sys.stdin is None:
         raise Ds4jaxError("standard input is closed")
@@ -52,7 +52,7 @@ def chat(replies: Replies, template: Request, *, system: str | None) -> None:
 class Conversation:
     """A turn joins it only with its answer, so a failure leaves it as it was."""
 
-    def __init__(self, replies: Replies, template: Request, system: str | None, screen: Screen) -> None:
+    def __init__(self, replies: Replies, template: ChatRequest, system: str | None, screen: Screen) -> None:
         self.replies, self.template, self.screen = replies, template, screen
         self.opening = [{"role": "system", "content": system}] if system is not None else []
         self.turns: list[dict[str, str]] = []
@@ -94,11 +94,11 @@ class Conversation:
             summary += "; with no answer, the turn is forgotten"
         self.screen.note(summary)
 
-    def _request(self, question: str) -> Request:
+    def _request(self, question: str) -> ChatRequest:
         messages = [*self.opening, *self.turns, {"role": "user", "content": question}]
         return dataclasses.replace(self.template, messages=messages)
 
-    def _stream(self, request: Request) -> tuple[str, str, Finish | None]:
+    def _stream(self, request: ChatRequest) -> tuple[str, str, Finish | None]:
         """Ctrl-C returns at once, with no `Finish`: that would wait for a prefill chunk or the compiler."""
         events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()  # which a signal's handler may write to
         reasoning = answer = ""
@@ -107,7 +107,7 @@ class Conversation:
             try:
                 while (event := events.get()) is not None and not isinstance(event, Finish):
                     match event:
-                        case Reading(total, done, _):
+                        case Prefilling(total, done, _):
                             self.screen.progress(f"reading: {done:,} of {total:,} tokens")
                         case Reasoning(text):
                             reasoning += text

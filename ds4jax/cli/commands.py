@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 import ds4jax
+from ds4jax.api.loading import DEFAULT_MODEL
+from ds4jax.chat.opening import open_replies
+from ds4jax.chat.requests import ChatRequest
 from ds4jax.cli.chat import chat
 from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags, progress_bar, say
 from ds4jax.cli.loading import Context, Loading, Mtp, with_loading
-from ds4jax.engine.loading import DEFAULT_MODEL
-from ds4jax.engine.sampling import Filters, checked_seed
-from ds4jax.engine.speculation.settings import MIN_P, Settings
-from ds4jax.replies.opening import open_replies
-from ds4jax.replies.requests import Request
+from ds4jax.runtime.drafters.settings import MIN_P, Settings
+from ds4jax.runtime.sampler import SamplingParams, checked_seed
 from ds4jax.text import StopStrings, read_text
 
 
@@ -49,13 +49,13 @@ def run(
     think: Annotated[bool, typer.Option("--think/--nothink", help="Reason first, if the model can.")] = True,
     raw_prompt: Annotated[bool, typer.Option("--raw-prompt", help="Continue the text, with no chat markers.")] = False,
     tokens: Annotated[int | None, typer.Option("--tokens", "-n", min=0, help="The most tokens to generate.")] = None,
-    temp: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = Filters.temperature,
-    top_k: Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")] = Filters.top_k,
-    top_p: Annotated[float, typer.Option(help="Keep the fewest tokens with this probability.")] = Filters.top_p,
-    min_p: Annotated[float, typer.Option(help="Keep tokens this likely, relative to the best.")] = Filters.min_p,
-    repetition_penalty: float = Filters.repetition_penalty,
-    presence_penalty: float = Filters.presence_penalty,
-    frequency_penalty: float = Filters.frequency_penalty,
+    temp: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = SamplingParams.temperature,
+    top_k: Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")] = SamplingParams.top_k,
+    top_p: Annotated[float, typer.Option(help="Keep the fewest tokens with this probability.")] = SamplingParams.top_p,
+    min_p: Annotated[float, typer.Option(help="Keep tokens this likely, relative to the best.")] = SamplingParams.min_p,
+    repetition_penalty: float = SamplingParams.repetition_penalty,
+    presence_penalty: float = SamplingParams.presence_penalty,
+    frequency_penalty: float = SamplingParams.frequency_penalty,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer at this text. May be repeated.")] = None,
     spec: Annotated[int | None, typer.Option(help="Tokens a pass, up to 8; all but one are drafts.")] = None,
@@ -68,7 +68,7 @@ def run(
     """Answer one prompt; or with none, chat."""
     if prompt is not None and prompt_file is not None:
         raise UsageError("give one of -p TEXT and --prompt-file FILE, not both")
-    filters = Filters(temp, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
+    filters = SamplingParams(temp, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty)
     with checking_flags():  # before the wait for the model
         filters.checked()
         checked_seed(seed)
@@ -78,7 +78,7 @@ def run(
         if raw_prompt or spec or mtp:
             raise UsageError("--raw-prompt, --spec and --mtp are not for a chat: give -p TEXT or --prompt-file FILE")
         loading.stay_alone("a chat")
-        template = Request(thinking=think, max_tokens=tokens, stop=stop or (), filters=filters, seed=seed)
+        template = ChatRequest(thinking=think, max_tokens=tokens, stop=stop or (), filters=filters, seed=seed)
         with loading.engine(model, context=context) as engine, open_replies(engine) as (replies, _):
             chat(replies, template, system=system)
         return

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from ds4jax.checks import budget_bytes
 from ds4jax.cli.common import UsageError, checking_flags
 from ds4jax.cli.loading import Loading
-from ds4jax.engine.checks import budget_bytes
 
 Backend = Annotated[str | None, typer.Option(help="cuda or cpu.")]
 CacheExperts = Annotated[str | None, typer.Option(help="N slots, or NGB in GiB.")]

@@ -14,12 +14,12 @@ import jax
 import typer
 
 import ds4jax
+from ds4jax.api.loading import VRAM_RESERVE_MIB
+from ds4jax.checks import budget_bytes, chunk_setting, file_path, limit_bytes, one_of
 from ds4jax.cli.common import UsageError, checking_flags, progress_bar, say
-from ds4jax.engine.checks import budget_bytes, chunk_setting, file_path, limit_bytes, one_of
-from ds4jax.engine.kernels import kernels_off
-from ds4jax.engine.loading import VRAM_RESERVE_MIB
-from ds4jax.engine.opening import DTYPES, KV_TYPES
-from ds4jax.engine.split.settings import split_setting
+from ds4jax.runtime.kernels import kernels_off
+from ds4jax.runtime.opening import DTYPES, KV_TYPES
+from ds4jax.runtime.split.settings import split_setting
 
 PATIENCE_SECONDS = 30  # JAX counts a trace within another twice
 

@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
+from ds4jax.api.loading import DEFAULT_MODEL
+from ds4jax.checks import parallel_setting
 from ds4jax.cli.common import MODEL_HELP, checking_flags
 from ds4jax.cli.loading import Context, Loading, Mtp, with_loading
-from ds4jax.engine.checks import parallel_setting
-from ds4jax.engine.forecast import Forecast, Rates, measure_rates
-from ds4jax.engine.kernels import ALL_KERNELS
-from ds4jax.engine.loading import DEFAULT_MODEL
-from ds4jax.engine.machine import CONTEXT_BYTES, LATER_BYTES
-from ds4jax.engine.opening import planned
-from ds4jax.engine.plan import Plan, size_text
+from ds4jax.memory.forecast import Forecast, Rates, measure_rates
+from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES
+from ds4jax.memory.plan import Plan, size_text
+from ds4jax.runtime.kernels import ALL_KERNELS
+from ds4jax.runtime.opening import planned
 
 HIT_RATES = (0.5, 0.8, 0.95)
 

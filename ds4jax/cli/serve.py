@@ -11,11 +11,11 @@ from typing import Annotated
 
 import typer
 
+from ds4jax.api.loading import DEFAULT_MODEL
+from ds4jax.checks import file_path, parallel_setting
 from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags, say
 from ds4jax.cli.ds4_flags import Backend, CacheExperts, sort_words, with_ds4_flags
 from ds4jax.cli.loading import Context, Loading, with_loading
-from ds4jax.engine.checks import file_path, parallel_setting
-from ds4jax.engine.loading import DEFAULT_MODEL
 from ds4jax.server.settings import Settings
 
 MIB = 2**20
@@ -82,11 +82,11 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a page for chat."""
     # Only here, so that other commands start without them.
-    from ds4jax.replies.opening import supervised_replies
+    from ds4jax.chat.opening import supervised_replies
     from ds4jax.server import listening
     from ds4jax.server.app import make_app
     from ds4jax.server.guards import host_name
-    from ds4jax.supervisor.supervisor import Supervisor
+    from ds4jax.worker.supervisor import Supervisor
 
     loading.stay_alone("serve")
     models, ignored = sort_words(words or [], refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)

@@ -22,7 +22,7 @@ MAX_ROLLBACK = 7
 class Compute:
     backend: Backend
     dtype: DTypeLike  # of products' inputs and of caches; sums, norms and residuals are always float32
-    kv: DTypeLike | None = None  # of `LayerState.log`, if that is not `dtype`: "int8"
+    kv: DTypeLike | None = None  # of `LayerCache.kv`, if that is not `dtype`: "int8"
 
 
 type Tokens = Sequence[int] | Int32[np.ndarray, " tokens"]
@@ -38,7 +38,7 @@ class Table(Protocol):
     ) -> Float32[Array, "*tokens count width"]:
         """The rows that `rows_of` gives for each key, on the host. Nothing is read for a key that starts with −1."""
 
-    def foresee(self, keys: Keys, rows_of: RowsOf) -> None:
+    def prefetch(self, keys: Keys, rows_of: RowsOf) -> None:
         """These will be looked up after the next look-up. A wrong forecast only costs time."""
 
 
@@ -59,12 +59,25 @@ class WeightsAndTables(Weights, Protocol):
         """A matrix that is not loaded."""
 
 
-class Chunk(NamedTuple):
-    """The next tokens of each sequence. Those past its length are padding, and leave no trace in the state."""
+class Embeddings(NamedTuple):
+    """They stand in for the embedding table's rows where `given` holds, as an image's do."""
+
+    values: Float32[Array, "batch tokens embed"]
+    given: Bool[Array, "batch tokens"]
+
+
+class Batch(NamedTuple):
+    """The next tokens of each sequence. Those past its length are padding, and leave no trace in the state.
+
+    Prefill, decode and the check of drafts differ only in its shape.
+    """
 
     tokens: Int32[Array, "batch tokens"]
     starts: Int32[Array, " batch"]
     lengths: Int32[Array, " batch"]
+    slots: Int32[Array, " batch"] | None = None  # each sequence's row of the caches, all different; None is in order
+    rope_positions: Int32[Array, "batch tokens 3"] | None = None  # time, height and width, if not `positions`
+    embeddings: Embeddings | None = None
 
     @property
     def positions(self) -> Int32[Array, "batch tokens"]:
@@ -80,11 +93,11 @@ class Chunk(NamedTuple):
         return jnp.where(self.valid, self.positions, -1)
 
 
-class LayerState(NamedTuple):
+class LayerCache(NamedTuple):
     """Two pytrees of arrays, each with a leading batch axis."""
 
-    recent: Any  # forgets, so going back by more than `MAX_ROLLBACK` needs a copy
-    log: Any  # only written at the position, and never read past it; each leaf is [batch, rows, ...]
+    recurrent: Any  # forgets, so going back by more than `MAX_ROLLBACK` needs a copy
+    kv: Any  # only written at the position, and never read past it; each leaf is [batch, rows, ...]
 
 
 class Routes(NamedTuple):
@@ -99,12 +112,18 @@ type Experts = Callable[[Float[Array, "batch tokens embed"], Routes, float], Flo
 class Footprint(NamedTuple):
     """What the engine must know before any weight is loaded."""
 
-    state: tuple[LayerState, ...]  # of `jax.ShapeDtypeStruct`
+    state: tuple[LayerCache, ...]  # of `jax.ShapeDtypeStruct`
     scratch_bytes_per_token: int  # an upper bound on a prefill step's temporaries
     kernel_widths: tuple[int, ...]  # the sizes that kernels cut into tiles
-    token_shape: tuple[int, ...]  # of one token's hidden state, between layers
+    carry: Any  # what passes between layers, for one token: a pytree of `jax.ShapeDtypeStruct`
     sparse: bool = False  # each log is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
     ram_bytes: tuple[int, ...] = ()  # of a sequence's keys and values in each layer, if they are in RAM
+
+    owners: tuple[int, ...] = ()  # for each layer, the one whose cache it uses, if that is not always its own
+
+    @property
+    def token_shape(self) -> tuple[int, ...]:
+        return self.carry.shape
 
     def of_layers(self, layers: range) -> "Footprint":
         own = slice(layers.start, layers.stop)
@@ -120,14 +139,14 @@ class Model(nnx.Module):
     and `block.route(x, tokens)` gives the `Routes` of an input to its experts.
     """
 
-    embed: Callable[[Int32[Array, "batch tokens"]], Float32[Array, "batch tokens ..."]]
+    embed: Callable[[Batch], Any]
     blocks: nnx.List
     head: Callable[[Float32[Array, "batch tokens ..."]], Float32[Array, "batch tokens vocab"]]
 
     def __init__(self, keys: Mapping[str, Any], weights: WeightsAndTables, compute: Compute) -> None:
         raise NotImplementedError
 
-    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+    def prefetch(self, tokens: Tokens, following: Tokens) -> None:
         """Tells any tables of the chunk after the next."""
 
     @staticmethod

@@ -10,8 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from converters import Ds4jaxError
-from ds4jax.engine.batching.jobs import Backend
-from ds4jax.replies.requests import Replies
+from ds4jax.chat.requests import Replies
+from ds4jax.messages import Backend
 from ds4jax.server import guards
 from ds4jax.server.chat import Chat
 from ds4jax.server.completions import Completions

@@ -4,7 +4,7 @@ import abc
 import json
 from collections.abc import Sequence
 
-from ds4jax.replies.requests import Call, Logprob, Reasoning, Request, Text
+from ds4jax.chat.requests import Call, ChatRequest, Logprob, Reasoning, Text
 from ds4jax.server import options
 from ds4jax.server.errors import Json, Refusal
 from ds4jax.server.exchange import Exchange, Frames, Part, token_logprobs
@@ -93,7 +93,7 @@ def _message(message: Fields) -> Json:
 class Chat(Choices):
     id_prefix, chunk_kind = "chatcmpl-", "chat.completion.chunk"
 
-    def read(self, body: Fields, settings: Settings) -> Request:
+    def read(self, body: Fields, settings: Settings) -> ChatRequest:
         body.refuse("functions", "use tools")
         body.refuse("function_call", "use tool_choice", "none")
         body.refuse("modalities", "the model writes only text", ["text"])
@@ -105,7 +105,7 @@ class Chat(Choices):
         if top and not wanted:
             raise body.error("top_logprobs", "needs logprobs to be true")
         tools = [options.function(_function(tool)) for tool in body.children("tools")]
-        return Request(
+        return ChatRequest(
             messages=[_message(message) for message in body.children("messages", needed=True)],
             schema=options.output_schema(body.child("response_format")),
             top_logprobs=top if wanted else None,

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from ds4jax.replies.requests import Call, Logprob, Reasoning, Request, Text
+from ds4jax.chat.requests import Call, ChatRequest, Logprob, Reasoning, Text
 from ds4jax.server import options
 from ds4jax.server.chat import Choices
 from ds4jax.server.errors import Json
@@ -37,11 +37,11 @@ class Completions(Choices):
         self._offsets: list[int] = []  # of each token, in characters of the answer
         self._characters, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
-    def read(self, body: Fields, settings: Settings) -> Request:
+    def read(self, body: Fields, settings: Settings) -> ChatRequest:
         body.refuse("echo", "the prompt is not sent back")
         body.refuse("suffix", "the model cannot fill in the middle")
         body.refuse("best_of", "a request gets one answer", 1)
-        return Request(
+        return ChatRequest(
             raw=_prompt(body),
             thinking=False,
             schema=options.output_schema(body.child("response_format")),

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 
-from ds4jax.engine.batching.jobs import Busy, Cancel
-from ds4jax.replies.requests import Event, Finish, Replies
+from ds4jax.chat.requests import Event, Finish, Replies
+from ds4jax.messages import Busy, Cancel
 from ds4jax.server import body, messages
 from ds4jax.server.errors import Refusal
 from ds4jax.server.exchange import Exchange, server_sent

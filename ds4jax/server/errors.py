@@ -5,8 +5,8 @@ from typing import Any
 from aiohttp import web
 
 from converters import Ds4jaxError
-from ds4jax.engine.batching.jobs import Busy
-from ds4jax.replies.requests import TooLong
+from ds4jax.chat.requests import TooLong
+from ds4jax.messages import Busy
 
 type Json = dict[str, Any]
 

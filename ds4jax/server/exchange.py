@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 
-from ds4jax.replies.requests import Call, Event, Finish, Logprob, Reading, Reasoning, Request, Text
+from ds4jax.chat.requests import Call, ChatRequest, Event, Finish, Logprob, Prefilling, Reasoning, Text
 from ds4jax.server.errors import Json, Refusal
 from ds4jax.server.fields import Fields
 from ds4jax.server.settings import Settings
@@ -39,13 +39,13 @@ class Exchange(abc.ABC):
     def __init__(self, body: Fields, settings: Settings) -> None:
         self.model, self.key, self.created = settings.model, secrets.token_hex(12), int(time.time())
         self.streamed: bool = body.get("stream", bool, default=False)
-        self.reading = Reading(0, 0, 0)
+        self.reading = Prefilling(0, 0, 0)
         self.parts: list[Part] = []
         self._opened = False
         self.request = self.read(body, settings)
 
     @abc.abstractmethod
-    def read(self, body: Fields, settings: Settings) -> Request: ...
+    def read(self, body: Fields, settings: Settings) -> ChatRequest: ...
 
     @abc.abstractmethod
     def whole(self) -> Json: ...
@@ -73,7 +73,7 @@ class Exchange(abc.ABC):
 
     def frames(self, event: Event | Refusal | None) -> Iterator[Json | str]:
         """None stands for a silence."""
-        if isinstance(event, Reading):
+        if isinstance(event, Prefilling):
             self.reading = event
         if not self._opened:  # as late as this, so that the opening can give the prompt's length
             self._opened = True

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ds4jax.replies.requests import Call, Reasoning, Request, Text, Usage
+from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text, Usage
 from ds4jax.server import options
 from ds4jax.server.errors import Json, Refusal
 from ds4jax.server.exchange import Exchange, Frames, Part
@@ -52,7 +52,7 @@ def _tool(tool: Fields) -> Json:
     return options.function(tool, "input_schema")
 
 
-def read_request(body: Fields, settings: Settings) -> Request:
+def read_request(body: Fields, settings: Settings) -> ChatRequest:
     body.refuse("mcp_servers", "the server runs no tools")
     body.refuse("container", "the server runs no tools")
     messages = _system(body, "system")
@@ -67,7 +67,7 @@ def read_request(body: Fields, settings: Settings) -> Request:
                 messages += _system(message, "content")
     choice, output = body.child("tool_choice"), body.child("output_config")
     kind = choice.choice("type", TOOL_CHOICES, "auto")
-    return Request(
+    return ChatRequest(
         messages=messages,
         tools=[_tool(tool) for tool in body.children("tools")],
         tool_choice=TOOL_CHOICES[kind],  # type: ignore[arg-type]
@@ -92,7 +92,7 @@ def _usage(usage: Usage) -> Json:
 
 
 class Messages(Exchange):
-    def read(self, body: Fields, settings: Settings) -> Request:
+    def read(self, body: Fields, settings: Settings) -> ChatRequest:
         self._hides_thinking = body.child("thinking").get("display", str) == "omitted"
         return read_request(body, settings)
 

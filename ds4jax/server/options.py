@@ -4,7 +4,7 @@ import base64
 import dataclasses
 from collections.abc import Callable
 
-from ds4jax.engine.sampling import Filters
+from ds4jax.runtime.sampler import SamplingParams
 from ds4jax.server.errors import Json
 from ds4jax.server.fields import Fields
 from ds4jax.server.settings import Settings
@@ -27,16 +27,16 @@ def first[T](*values: T | None) -> T | None:
 
 
 def sampling(body: Fields, settings: Settings) -> Json:
-    """Like the functions below, it returns fields of a `Request`."""
+    """Like the functions below, it returns fields of a `ChatRequest`."""
     body.refuse("n", "a request gets one answer", 1)
     body.refuse("logit_bias", "logits cannot be biased")
     filters = {
         field.name: body.get(field.name, type(field.default), default=field.default)
-        for field in dataclasses.fields(Filters)
+        for field in dataclasses.fields(SamplingParams)
     }
     limits = [body.get(name, int) for name in ("max_completion_tokens", "max_output_tokens", "max_tokens")]
     return {
-        "filters": Filters(**filters),
+        "filters": SamplingParams(**filters),
         "max_tokens": first(*limits, settings.max_tokens),
         "seed": body.get("seed", int),
         "stop": body.strings("stop") + body.strings("stop_sequences"),

@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ds4jax.engine.batching.jobs import Backend
-from ds4jax.replies.requests import Event, Finish, Reading
+from ds4jax.chat.requests import Event, Finish, Prefilling
+from ds4jax.messages import Backend
 from ds4jax.server.exchange import rate
 
 CLIENT_LEFT = 499  # as in nginx
@@ -52,7 +52,7 @@ class Record:
     def note(self, event: Event) -> None:
         if isinstance(event, Finish):
             self.finish = event
-        elif self.first_token_seconds is None and not isinstance(event, Reading):
+        elif self.first_token_seconds is None and not isinstance(event, Prefilling):
             self.first_token_seconds = time.monotonic() - self.started_at
 
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from ds4jax.replies.requests import Call, Reasoning, Request, Text
+from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text
 from ds4jax.server import options
 from ds4jax.server.errors import Json, Refusal
 from ds4jax.server.exchange import Exchange, Frames, Part, token_logprobs
@@ -28,7 +28,7 @@ class Responses(Exchange):
             "max_output_tokens": self.request.max_tokens,
         }
 
-    def read(self, body: Fields, settings: Settings) -> Request:
+    def read(self, body: Fields, settings: Settings) -> ChatRequest:
         for name in "previous_response_id", "conversation", "prompt", "background":
             body.refuse(name, "nothing is stored, so send the whole input and wait for the reply")
         include, top, tools = body.strings("include"), body.get("top_logprobs", int), list(read_tools(body))
@@ -37,7 +37,7 @@ class Responses(Exchange):
             raise body.error("tools", "has two of one name")
         self._summarises = body.child("reasoning").get("summary", str) not in (None, "none")
         self._packs_reasoning = "reasoning.encrypted_content" in include
-        return Request(
+        return ChatRequest(
             messages=read_messages(body),
             schema=options.output_schema(body.child("text").child("format")),
             top_logprobs=top or (0 if "message.output_text.logprobs" in include else None),

@@ -7,7 +7,7 @@ import pytest
 
 from ds4jax import Session
 from ds4jax.cli.bench import csv_row
-from ds4jax.engine.sweep import Measurement, Sweep, context_lengths
+from ds4jax.cli.sweep import Measurement, Sweep, context_lengths
 
 HEADER = (
     "ctx_tokens,prefill_tokens,prefill_tps,gen_tokens,gen_tps,"

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 from prompt_toolkit.application import create_app_session
 
+from ds4jax.chat.requests import ChatRequest, Finish, Prefilling, Reasoning, Text, TooLong, Usage
 from ds4jax.cli.chat import chat
-from ds4jax.engine.batching.jobs import Timings
-from ds4jax.engine.sampling import Filters
-from ds4jax.replies.requests import Finish, Reading, Reasoning, Request, Text, TooLong, Usage
+from ds4jax.messages import Timings
+from ds4jax.runtime.sampler import SamplingParams
 
-TEMPLATE = Request(filters=Filters(temperature=0.25), max_tokens=9)
+TEMPLATE = ChatRequest(filters=SamplingParams(temperature=0.25), max_tokens=9)
 STATISTICS = "prompt: 30 tokens, 10 cached, 40.0 tokens/s; answer: 5 tokens, 2.0 tokens/s"
 
 
@@ -37,7 +37,7 @@ class Parrot:
         self.requests.append(request)
         if (question := request.messages[-1]["content"]) == "long":
             raise TooLong(200, 100)
-        emit(Reading(30, 10, 10))
+        emit(Prefilling(30, 10, 10))
         if request.thinking:
             emit(Reasoning(f"about {question}"))
         for character in "" if question == "ponder" else question.upper():
@@ -79,7 +79,7 @@ def test_a_pipe_gives_one_turn_a_line_and_the_conversation_is_kept(parrot, pipe,
         {"role": "assistant", "content": "CAFÉ", "reasoning_content": "about café"},
         {"role": "user", "content": "two"},
     ]
-    assert parrot.requests[1] == Request(messages, filters=TEMPLATE.filters, max_tokens=9)
+    assert parrot.requests[1] == ChatRequest(messages, filters=TEMPLATE.filters, max_tokens=9)
 
 
 def test_commands(parrot, pipe):

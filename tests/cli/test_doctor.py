@@ -4,8 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from ds4jax.doctor import kernels, model, system
-from ds4jax.doctor.report import findings, scrubbed
+from ds4jax.cli.doctor import kernels, model, system
+from ds4jax.cli.doctor.report import findings, scrubbed
 from ds4jax.experts import cuda
 from pallas_kernels import KERNELS, simt
 from pallas_kernels.indexer import reference, top_gpu

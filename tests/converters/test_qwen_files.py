@@ -20,7 +20,7 @@ from converters.checkpoint import writer
 from converters.checkpoint.journal import resuming_command
 from converters.checkpoint.manifest import TABLE_FILE
 from converters.draft import open_draft
-from ds4jax.engine.speculation.head import head_bytes
+from ds4jax.runtime.drafters.head import head_bytes
 from pallas_kernels.quant import FORMATS
 from tests.converters.checks import assert_same_model, assert_same_weights, refused
 from tests.qwen_files import SHAPE, qwen_draft_weights, qwen_weights, write_qwen, write_weights

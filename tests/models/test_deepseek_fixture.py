@@ -66,7 +66,7 @@ def test_8_bit_caches():
 
 def test_chunks(setup, monkeypatch):
     if not ON_GPU:  # each size would take 35 s to compile; the shape sweeps try them
-        monkeypatch.setattr("ds4jax.engine.chunks.CHUNK_SIZES", ())
+        monkeypatch.setattr("ds4jax.runtime.chunks.CHUNK_SIZES", ())
     engine, tokens, check = setup
     session, parts = engine.session(), np.split(tokens, [1, 3, 4, 35, 127, 128, 130, 258, 383])
     check(np.concatenate([logits for part in parts for logits in session._all_logits(part)]))

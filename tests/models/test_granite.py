@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ds4jax
-from ds4jax.replies.opening import open_replies
+from ds4jax.chat.opening import open_replies
 from ds4jax.text import read_text
 from tests.server.scripted import CHAT, Server
 

@@ -47,8 +47,8 @@ def test_deepseeks_growing_rows_take_34_bytes_for_32_values(tmp_path):
         for kv in (None, "int8")
     )
     for before, after in zip(floats, int8, strict=True):
-        assert before.recent == after.recent and 64 * size_bytes(after.log) == 34 * size_bytes(before.log) > 0
-        assert {leaf.shape[:2] for leaf in jax.tree.leaves(after.log)} == {x.shape[:2] for x in before.log.values()}
+        assert before.recurrent == after.recurrent and 64 * size_bytes(after.kv) == 34 * size_bytes(before.kv) > 0
+        assert {leaf.shape[:2] for leaf in jax.tree.leaves(after.kv)} == {x.shape[:2] for x in before.kv.values()}
 
 
 def test_what_cannot_be_stored_is_refused(tmp_path):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ds4jax.models.base import MAX_ROLLBACK, Chunk, Compute
+from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute
 from ds4jax.models.qwen import ngrams
 from tests.kernel_cases import normal, random_matrix
 
@@ -34,13 +34,13 @@ def test_lowering_the_position_undoes_tokens_exactly():
     run = jax.jit(lambda *args: layer(*args))
     tokens, streams = rng.integers(0, 9, (2, TOKENS), np.int32), normal(rng, 2, TOKENS, 2, 6)
     history = tuple(np.zeros(like.shape, like.dtype) for like in ngrams.state_shapes(CONFIG, 2))
-    want = np.asarray(run(streams, history, Chunk(tokens, np.int32([0, 0]), np.int32([TOKENS, TOKENS])))[0])
+    want = np.asarray(run(streams, history, Batch(tokens, np.int32([0, 0]), np.int32([TOKENS, TOKENS])))[0])
 
     def check(history, start, kept, width):
         real, span = np.arange(width) < kept, slice(start, start + width)
         given = np.where(real[:, None, None], streams[:, span], np.float32([9, np.nan])[:, None, None, None])
         lengths = np.int32([min(width, STEP) if 0 < kept <= STEP else kept, kept])
-        got, after = run(given, history, Chunk(np.where(real, tokens[:, span], 11), np.int32([start] * 2), lengths))
+        got, after = run(given, history, Batch(np.where(real, tokens[:, span], 11), np.int32([start] * 2), lengths))
         np.testing.assert_allclose(np.asarray(got)[:, real], want[:, span][:, real], atol=1e-5, equal_nan=False)
         return after
 

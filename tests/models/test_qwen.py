@@ -8,13 +8,11 @@ import pytest
 
 import ds4jax
 from converters import Ds4jaxError, open_model
-from ds4jax.engine.batching.scheduler import Scheduler
-from ds4jax.engine.sampling import Filters
-from ds4jax.engine.speculation.head import HeadDrafter
-from ds4jax.engine.speculation.lookup import LookupDrafter
+from ds4jax.runtime.drafters.head import HeadDrafter
+from ds4jax.runtime.drafters.lookup import LookupDrafter
+from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.scheduler.scheduler import Scheduler
 from pallas_kernels.delta.rule import SPAN, delta_rule
-from tests.engine.speculation.conftest import oracle  # noqa: F401
-from tests.engine.test_scheduler import Client
 from tests.qwen_files import (
     END,
     load_unoptimised,
@@ -26,6 +24,8 @@ from tests.qwen_files import (
     write_weights,
 )
 from tests.reliability.subjects import quick_convert
+from tests.runtime.drafters.conftest import oracle  # noqa: F401
+from tests.scheduler.test_scheduler import Client
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 TOKENS[5] = TOKENS[31] = TOKENS[32] = TOKENS[269] = END
@@ -75,7 +75,7 @@ def test_prefill_gives_the_plain_logits_with_later_chunks_read_ahead(engine, wan
 
 
 def test_a_wrong_forecast_changes_nothing(engine, want):
-    engine._runner.foresee(TOKENS[:9], TOKENS[10:19])
+    engine._runner.prefetch(TOKENS[:9], TOKENS[10:19])
     (session := engine.session()).prefill(TOKENS[:9])
     close(session.prefill(TOKENS[9:18]), want[17])
 
@@ -90,7 +90,7 @@ def test_a_saved_session_goes_on(engine, want, tmp_path):
 
 def test_a_batch_ignores_padding_and_unwritten_rows(engine, want):
     state, ends, runner = engine.new_state(2), np.zeros(2, int), engine._runner
-    poisoned = (layer._replace(log=jax.tree.map(lambda x: x * np.nan, layer.log)) for layer in state.layers)
+    poisoned = (layer._replace(kv=jax.tree.map(lambda x: x * np.nan, layer.kv)) for layer in state.layers)
     state = state._replace(layers=tuple(poisoned))
     for lengths in np.array([[1, 0]] * 3 + [[1, 1]] * 20 + [[0, 1], [0, 0], [1, 1]], np.int32):
         tokens = np.where(lengths, np.take(TOKENS, ends), 7).astype(np.int32)[:, None]
@@ -103,7 +103,7 @@ def test_two_are_served_together_and_a_prefix_is_reused(engine, reads):
     def check(client, prompt):
         assert client.tokens == qwen_logits(prompt + client.tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist()
 
-    greedy, prompts = Filters(temperature=0), [TOKENS[:41], TOKENS[100:110]]
+    greedy, prompts = SamplingParams(temperature=0), [TOKENS[:41], TOKENS[100:110]]
     with contextlib.closing(Scheduler(engine, queue=2, ram_bytes=1 << 24, folder=None, disk_bytes=0)) as scheduler:
         clients = [Client(scheduler, prompt, 12, greedy) for prompt in prompts]
         for client, prompt in zip(clients, prompts, strict=True):

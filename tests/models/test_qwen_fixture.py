@@ -68,7 +68,7 @@ def test_one_prefill(engine, expected):
 
 def test_chunks(engine, expected, monkeypatch):
     """Cuts fall inside blocks, and on both sides of the tokens that end an n-gram."""
-    monkeypatch.setattr("ds4jax.engine.chunks.CHUNK_SIZES", ())  # each size would take 20 s to compile
+    monkeypatch.setattr("ds4jax.runtime.chunks.CHUNK_SIZES", ())  # each size would take 20 s to compile
     session, parts = engine.session(), np.split(expected["tokens"], [21, 127, 201])
     got = np.concatenate([logits for part in parts for logits in session._all_logits(part)])
     check(engine, got, expected["logits"])

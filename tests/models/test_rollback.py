@@ -19,9 +19,7 @@ def test_lowering_the_position_undoes_the_last_tokens_exactly(tmp_path):
         return np.asarray(logits), state
 
     state = engine.new_state(2)
-    state = state._replace(
-        layers=tuple(x._replace(log=jax.tree.map(lambda y: y * np.nan, x.log)) for x in state.layers)
-    )
+    state = state._replace(layers=tuple(x._replace(kv=jax.tree.map(lambda y: y * np.nan, x.kv)) for x in state.layers))
     # The first sequence never sees a draft, and the second sees the most that it may.
     for kept in [1, 1, 1, 1, 4, *[8] * 14, 1, 5, 1, 1, 1, 1, 3, 2, 1, 1, 1, *[8] * 13, 6, 1, 6, 1, 1, 7]:
         tokens = np.tile(rng.integers(3, 320, WIDTH, np.int32), (2, 1))

@@ -17,10 +17,10 @@ from converters import Ds4jaxError, convert, open_model
 from converters.checkpoint import orbax_process, writer
 from converters.checkpoint.manifest import JOURNAL, MANIFEST
 from converters.draft import open_draft
-from ds4jax.engine.opening import planned
-from ds4jax.engine.snapshots.cache import PrefixCache
-from ds4jax.engine.snapshots.trail import Trail, digest
 from ds4jax.experts.profile import FORMAT, VERSION, read_profile
+from ds4jax.runtime.opening import planned
+from ds4jax.scheduler.block_hashes import BlockHashes, digest
+from ds4jax.scheduler.prefix_cache import PrefixCache
 from ds4jax.text import Tokenizer, chat_format
 from tests.converters.checks import assert_same_model, record
 from tests.model_files import GRANITE_TEMPLATE, rewrite_gguf, write_deepseek, write_granite
@@ -28,8 +28,8 @@ from tests.model_files import GRANITE_TEMPLATE, rewrite_gguf, write_deepseek, wr
 DEEPSEEK = {"layers": 3, "hash_layers": 1, "heads": 2, "index_heads": 2, "experts": 6, "expert_dim": 256}
 GRANITE = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 3}
 AUTO = dict.fromkeys(["dtype", "kv", "gpu_memory", "expert_cache", "host_cache", "prefill_chunk"], "auto")
-SESSION = Path(__file__).parents[1] / "engine/snapshots/session_v1"  # of `write_granite`'s default model
-TRAIL = Trail(digest(b""), range(301))
+SESSION = Path(__file__).parents[1] / "api/session_v1"  # of `write_granite`'s default model
+TRAIL = BlockHashes(digest(b""), range(301))
 
 
 @dataclasses.dataclass

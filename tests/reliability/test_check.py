@@ -11,8 +11,8 @@ import pytest
 
 import ds4jax
 from benchmarks.agreement import judge
-from ds4jax.engine.kernels import kernels_off
-from ds4jax.engine.opening import planned
+from ds4jax.runtime.kernels import kernels_off
+from ds4jax.runtime.opening import planned
 from pallas_kernels import KERNELS, Kernels, contracts, fallback, simt
 from pallas_kernels.attention import gpu as attention_gpu
 from pallas_kernels.matmul import Partial, reference

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 import ds4jax
-from ds4jax.engine import engine as engine_module
-from ds4jax.engine.batching.jobs import Drawn, Ended, Job
-from ds4jax.engine.batching.scheduler import Scheduler
-from ds4jax.engine.chunks import CHUNK_SIZES
-from ds4jax.engine.sampling import Filters
-from ds4jax.engine.snapshots.pages import PAGE_TOKENS
+from ds4jax.api import engine as engine_module
+from ds4jax.memory.pages import PAGE_TOKENS
+from ds4jax.messages import Finished, Job, Token
 from ds4jax.models.base import MAX_ROLLBACK
 from ds4jax.models.granite.attention import SPAN
+from ds4jax.runtime.chunks import CHUNK_SIZES
+from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.scheduler.scheduler import Scheduler
 from tests.model_files import in_float32, write_deepseek
 from tests.qwen_files import load_unoptimised, qwen_weights, write_qwen
 
@@ -107,11 +107,11 @@ def test_conversations_that_take_over_and_share_states_get_the_logits_of_a_fresh
     def ask(*prompts):
         reports = [queue.SimpleQueue() for _ in prompts]
         for prompt, own in zip(prompts, reports, strict=True):
-            scheduler.submit(Job(prompt, 9, [130], Filters(temperature=0), top_logprobs=5), own.put)
+            scheduler.submit(Job(prompt, 9, [130], SamplingParams(temperature=0), top_logprobs=5), own.put)
         for prompt, own in zip(prompts, reports, strict=True):
             drawn = []
-            while not isinstance(report := own.get(timeout=120), Ended):
-                drawn += [report] * isinstance(report, Drawn)
+            while not isinstance(report := own.get(timeout=120), Finished):
+                drawn += [report] * isinstance(report, Token)
             assert report.reason != "failed", report.error
             fresh = model.engine.logits([*prompt, *(token for token, *_ in drawn)])[len(prompt) - 1 : -1]
             for step, (row, (_, _, top)) in enumerate(zip(np.asarray(jax.nn.log_softmax(fresh)), drawn, strict=True)):

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 from aiohttp import web
 
-from ds4jax.engine.batching.jobs import Status, Timings
-from ds4jax.replies.requests import Finish, Reading, Reasoning, Text, Usage
+from ds4jax.chat.requests import Finish, Prefilling, Reasoning, Text, Usage
+from ds4jax.messages import Status, Timings
 from ds4jax.server.app import Settings, make_app
 
 USAGE, TIMINGS = Usage(30, 20, 7, 3), Timings(0.25, 0.5, 2.0)
-READ = Reading(30, 20, 20)
+READ = Prefilling(30, 20, 20)
 HOLD = "hold"  # in a script: wait until released or cancelled
 USER = [{"role": "user", "content": "Hi"}]
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
@@ -134,7 +134,7 @@ class Server:
         )
 
     def read(self, path, **fields):
-        """The `Request` that these fields become."""
+        """The `ChatRequest` that these fields become."""
         reply = self.ask(path, LEAST[path] | fields)
         assert reply.status == 200, reply.text
         return self.model.requests[-1]

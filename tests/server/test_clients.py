@@ -7,9 +7,9 @@ import math
 
 import pytest
 
-from ds4jax.engine.batching.jobs import Busy
-from ds4jax.replies.opening import open_replies
-from ds4jax.replies.requests import Call, Logprob, Reasoning, Text, TooLong
+from ds4jax.chat.opening import open_replies
+from ds4jax.chat.requests import Call, Logprob, Reasoning, Text, TooLong
+from ds4jax.messages import Busy
 from tests.server.scripted import READ, USER, Server, finish
 
 KEY, ANSWER, THOUGHT = "s3cret", "Hello, wörld 🙂", "Let me think."

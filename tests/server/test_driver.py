@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.soak import soak
-from ds4jax.replies.requests import Reading, Text, TooLong
+from ds4jax.chat.requests import Prefilling, Text, TooLong
 from ds4jax.server import driver
 from tests.server.scripted import CHAT, COMPLETIONS, HOLD, LEAST, MESSAGES, READ, RESPONSES, finish, frames, until
 
@@ -50,7 +50,7 @@ def test_keep_alives_in_the_queue_and_in_a_silence(scripted_server, path):
 
 def test_progress_does_not_put_off_keep_alives(scripted_server):
     server = scripted_server(keep_alive_seconds=0.05)
-    server.model.script = lambda _: (time.sleep(0.002) or Reading(30, 20, 20) for _ in itertools.count())
+    server.model.script = lambda _: (time.sleep(0.002) or Prefilling(30, 20, 20) for _ in itertools.count())
     stream = frames(server.send(MESSAGES, STREAM).getresponse())
     assert [frame["type"] for frame in itertools.islice(stream, 3)] == ["message_start", "ping", "ping"]
 

@@ -7,7 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.reliability.kill_worker import KINDS, Server, request
+from tests.reliability.kill_worker import KINDS, request
+from tests.serving import Server
 
 OWN_LINES = ("loading: ", "loaded in ", "listening on ", "warning: the worker failed", "shutting down")
 

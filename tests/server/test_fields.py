@@ -7,8 +7,8 @@ import random
 import pytest
 
 from converters import Ds4jaxError
-from ds4jax.engine.sampling import Filters
-from ds4jax.replies.requests import Request
+from ds4jax.chat.requests import ChatRequest
+from ds4jax.runtime.sampler import SamplingParams
 from ds4jax.server.app import APIS, Settings
 from ds4jax.server.errors import Refusal
 from ds4jax.server.fields import Fields
@@ -82,13 +82,13 @@ def test_defaults_and_unknown_fields(scripted_server):
     server = scripted_server(max_tokens=77, thinking=False)
     for path in CHAT, RESPONSES, MESSAGES:
         request = server.read(path, novel={"a": 1}, temperature=None, n=1, logit_bias={}, store=True)
-        assert request == Request(USER, tools=[], stop=[], max_tokens=77, thinking=False)
+        assert request == ChatRequest(USER, tools=[], stop=[], max_tokens=77, thinking=False)
 
 
 @pytest.mark.parametrize("path", LEAST)
 def test_sampling(scripted, path):
     request = scripted.read(path, **SAMPLING, repetition_penalty=1.5, frequency_penalty=2, stop="END")
-    assert (request.filters, request.seed, request.stop) == (Filters(0, 5, 0.5, 0.1, 1.5, 1, 2), 3, ["END"])
+    assert (request.filters, request.seed, request.stop) == (SamplingParams(0, 5, 0.5, 0.1, 1.5, 1, 2), 3, ["END"])
 
 
 def test_fields(scripted):

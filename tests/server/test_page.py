@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from ds4jax.engine.batching.jobs import IN_RAM, ON_DEVICE, Status, Timings
-from ds4jax.replies.requests import Finish, Reading, Reasoning, Text, TooLong, Usage
+from ds4jax.chat.requests import Finish, Prefilling, Reasoning, Text, TooLong, Usage
+from ds4jax.messages import IN_RAM, ON_DEVICE, Status, Timings
 from ds4jax.server.app import Settings, make_app
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -44,7 +44,7 @@ class Engine:
         self.requests.append(request)
         if isinstance(self.script, Exception):
             raise self.script
-        for event in (Reading(30, 10, 10), *self.script):
+        for event in (Prefilling(30, 10, 10), *self.script):
             emit(event)
 
         def cancel():

@@ -13,10 +13,10 @@ import pytest
 import typer
 
 import ds4jax
+from ds4jax.api.loading import DEFAULT_MODEL
 from ds4jax.cli import serve
 from ds4jax.cli.common import UsageError
 from ds4jax.cli.loading import Loading
-from ds4jax.engine.loading import DEFAULT_MODEL
 from ds4jax.server import listening
 from tests.server.scripted import CHAT, HOLD, LEAST, READ, Scripted, until
 
@@ -41,8 +41,8 @@ def command(monkeypatch):
         app(["--port", "0", *words], standalone_mode=False)
 
     monkeypatch.delenv("DS4JAX_API_KEY", raising=False)
-    monkeypatch.setattr("ds4jax.replies.opening.supervised_replies", supervised_replies)
-    monkeypatch.setattr("ds4jax.supervisor.supervisor.Supervisor", supervisor)
+    monkeypatch.setattr("ds4jax.chat.opening.supervised_replies", supervised_replies)
+    monkeypatch.setattr("ds4jax.worker.supervisor.Supervisor", supervisor)
     monkeypatch.setattr(serve, "say", seen.lines.append)
     seen.run = run
     return seen

@@ -6,8 +6,8 @@ import pytest
 from converters import open_model
 from ds4jax.text import Tokenizer, chat_format
 from ds4jax.text.messages import Conversation, Message, ToolCall
+from tests.chat.conftest import Model
 from tests.qwen_files import TOKENS, write_qwen
-from tests.replies.conftest import Model
 
 PROPERTIES = {
     "text": {"type": "string"},

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from ds4jax.text import chat_format
-from tests.replies.markup import CLOCK, CLOCK_JSON, OSLO, OSLO_CALL, OSLO_JSON, TOOLS, block
+from tests.chat.markup import CLOCK, CLOCK_JSON, OSLO, OSLO_CALL, OSLO_JSON, TOOLS, block
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 # It has the form of the real files' templates, in other words.

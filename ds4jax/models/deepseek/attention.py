@@ -6,7 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from ds4jax.models.base import MAX_ROLLBACK, Chunk, Compute, LayerState, Weights
+from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute, LayerCache, Weights
 from ds4jax.models.deepseek import compressor
 from ds4jax.models.deepseek.compressor import Compressor
 from ds4jax.models.deepseek.config import INDEXED_RATIO, Config
@@ -27,11 +27,11 @@ def _compressor_widths(config: Config, ratio: int) -> dict[str, int]:
 
 def state_shapes(
     config: Config, ratio: int, *, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike | None
-) -> LayerState:
-    state = LayerState({"window": jax.ShapeDtypeStruct((batch, config.window + SLACK, config.head_width), dtype)}, {})
+) -> LayerCache:
+    state = LayerCache({"window": jax.ShapeDtypeStruct((batch, config.window + SLACK, config.head_width), dtype)}, {})
     for name, width in _compressor_widths(config, ratio).items():
         shapes = compressor.state_shapes(ratio, width, batch=batch, context=context, dtype=kv or dtype)
-        state.recent[name], state.log[name] = shapes
+        state.recurrent[name], state.kv[name] = shapes
     return state
 
 
@@ -54,32 +54,32 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Float[Array, "batch tokens embed"], state: LayerState, chunk: Chunk
-    ) -> tuple[Float32[Array, "batch tokens embed"], LayerState]:
+        self, x: Float[Array, "batch tokens embed"], state: LayerCache, chunk: Batch
+    ) -> tuple[Float32[Array, "batch tokens embed"], LayerCache]:
         config, positions, backend = self.config, chunk.places, self.compute.backend
         frequencies, names = config.frequencies(self.ratio), list(_compressor_widths(config, self.ratio))
 
         latent, key, *projected = together(x, self.inputs)
         compressions = [
-            self.compressors[name](projected[2 * i], projected[2 * i + 1], state.recent[name], state.log[name])
+            self.compressors[name](projected[2 * i], projected[2 * i + 1], state.recurrent[name], state.kv[name])
             for i, name in enumerate(names)
         ]
         normed = Normed(latent, self.latent_gain[...]), Normed(key, self.key_gain[...])
         updated = update_caches(
-            *normed, state.recent["window"], compressions, positions,
+            *normed, state.recurrent["window"], compressions, positions,
             frequencies=frequencies, epsilon=config.epsilon, backend=backend,
         )  # fmt: skip
-        state = LayerState({"window": updated.window}, {})
+        state = LayerCache({"window": updated.window}, {})
         for name, (tail, rows) in zip(names, updated.compressed, strict=True):
-            state.recent[name], state.log[name] = tail, rows
+            state.recurrent[name], state.kv[name] = tail, rows
 
         if self.ratio:
-            rows, counts = state.log["attn_compressor"], (positions + 1) // self.ratio
+            rows, counts = state.kv["attn_compressor"], (positions + 1) // self.ratio
         else:
             rows, counts = jnp.zeros_like(updated.keys[:, :1]), jnp.zeros_like(positions)
         if self.ratio == INDEXED_RATIO and rows.shape[1] > config.index_top:
             queries, index_queries = together(updated.latent, self.queries, self.index_queries)
-            selected = self._select(index_queries, projected[-1], state.log["indexer_compressor"], counts, positions)
+            selected = self._select(index_queries, projected[-1], state.kv["indexer_compressor"], counts, positions)
             counts = jnp.minimum(counts, config.index_top)
         else:
             (queries,), selected = together(updated.latent, self.queries), None

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ds4jax.models.base import Chunk, Compute, Experts, LayerState, Model, Weights, read_config
+from ds4jax.models.base import Batch, Compute, Experts, LayerCache, Model, Weights, read_config
 from ds4jax.models.deepseek.config import Config
 from ds4jax.models.deepseek.model import Block, Head, Streams
 from ds4jax.models.draft import DraftModel, WithOutput
@@ -27,9 +27,9 @@ class DraftHead(DraftModel):
 
     @jax.named_scope("draft")
     def __call__(
-        self, streams: Streams, state: LayerState, chunk: Chunk, experts: Experts
-    ) -> tuple[Streams, LayerState]:
-        token = self.token_in(self.token_norm(self.embed(chunk.tokens)[:, :, 0]))
+        self, streams: Streams, state: LayerCache, chunk: Batch, experts: Experts
+    ) -> tuple[Streams, LayerCache]:
+        token = self.token_in(self.token_norm(self.embed(chunk)[:, :, 0]))
         # A stream at a time, so that a pass's few tokens stay within the products made for decoding.
         each = [token + self.stream_in(stream) for stream in jnp.unstack(self.stream_norm(streams), axis=2)]
         return self.block(jnp.stack(each, axis=2), state, chunk, experts)

@@ -10,11 +10,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from ds4jax.models.base import (
-    Chunk,
+    Batch,
     Compute,
     Experts,
     Footprint,
-    LayerState,
+    LayerCache,
     Model,
     Routes,
     Weights,
@@ -38,8 +38,8 @@ class Embedder(nnx.Module):
         self.table = Linear(weights, compute, "token_embd")
         self.streams = config.streams
 
-    def __call__(self, tokens: Int32[Array, "batch tokens"]) -> Streams:
-        return jnp.repeat(self.table.rows(tokens)[:, :, None], self.streams, axis=2)
+    def __call__(self, batch: Batch) -> Streams:
+        return jnp.repeat(self.table.rows(batch.tokens)[:, :, None], self.streams, axis=2)
 
 
 class HyperConnection(nnx.Module):
@@ -77,8 +77,8 @@ class Block(nnx.Module):
         self.moe = Moe(weights, name, config, layer, compute)
 
     def __call__(
-        self, streams: Streams, state: LayerState, chunk: Chunk, experts: Experts
-    ) -> tuple[Streams, LayerState]:
+        self, streams: Streams, state: LayerCache, chunk: Batch, experts: Experts
+    ) -> tuple[Streams, LayerCache]:
         x, write = self.before_attention(streams)
         y, state = self.attention(x, state, chunk)
         x, write = self.before_moe(write(y))
@@ -118,7 +118,7 @@ class DeepSeekV4(Model):
         state = tuple(state_shapes(c, ratio, batch=batch, context=context, dtype=dtype, kv=kv) for ratio in c.ratios)
         widths = (c.embed, c.head_width, c.query_rank, c.output_groups * c.output_rank, c.expert_width, c.index_width)
         scratch = _scratch_bytes(c, on_kernels=suits_kernels(dtype, widths))
-        return Footprint(state, scratch, widths, (c.streams, c.embed))
+        return Footprint(state, scratch, widths, jax.ShapeDtypeStruct((c.streams, c.embed), jnp.float32))
 
 
 def _scratch_bytes(c: Config, *, on_kernels: bool) -> int:

@@ -6,7 +6,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from ds4jax.models.base import Chunk
+from ds4jax.models.base import Batch
 from pallas_kernels.rows import Rows, decode
 
 SPAN = 256
@@ -19,7 +19,7 @@ def attend(
     queries: Float[Array, "batch tokens key_heads group width"],
     keys: Rows,  # [batch, capacity, key_heads, width]
     values: Rows,
-    chunk: Chunk,
+    chunk: Batch,
     dtype: DTypeLike,  # that 8-bit rows are decoded to
 ) -> Float32[Array, "batch tokens key_heads group width"]:
     """Causal, with queries already scaled. The capacity is a multiple of `SPAN`; unused rows may hold anything."""

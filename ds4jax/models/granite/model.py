@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
-from ds4jax.models.base import Chunk, Compute, Experts, Footprint, LayerState, Model, Routes, Weights, key, read_config
+from ds4jax.models.base import Batch, Compute, Experts, Footprint, LayerCache, Model, Routes, Weights, key, read_config
 from ds4jax.models.granite.attention import SPAN, attend
 from ds4jax.models.layers import Linear, RMSNorm, best
 from pallas_kernels.rotary import rotate
@@ -41,8 +41,8 @@ class Embedder(nnx.Module):
     def __init__(self, table: Linear, config: Config) -> None:
         self.table, self.scale = table, config.embedding_scale
 
-    def __call__(self, tokens: Int32[Array, "batch tokens"]) -> Hidden:
-        return self.scale * self.table.rows(tokens)
+    def __call__(self, batch: Batch) -> Hidden:
+        return self.scale * self.table.rows(batch.tokens)
 
 
 class Block(nnx.Module):
@@ -55,15 +55,15 @@ class Block(nnx.Module):
         self.router = Linear(weights, compute, f"{name}.ffn_gate_inp")
 
     @jax.named_scope("attention")
-    def attention(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Hidden, LayerState]:
+    def attention(self, x: Hidden, state: LayerCache, chunk: Batch) -> tuple[Hidden, LayerCache]:
         config, width = self.config, self.config.head_width
         q, k, v = (y.reshape(*x.shape[:2], -1, width) for y in self.inputs.each(x))
         frequencies = tuple(config.rope_base ** (-i / width) for i in range(0, width, 2))
         q, k = (rotate(y, chunk.positions, frequencies) for y in (q, k))
-        keys, values = write(state.log[0], chunk.places, k), write(state.log[1], chunk.places, v)
+        keys, values = write(state.kv[0], chunk.places, k), write(state.kv[1], chunk.places, v)
         q = config.attention_scale * q.reshape(*k.shape[:3], -1, width)
         out = attend(q, keys, values, chunk, self.inputs.compute.dtype)
-        return self.output(out.reshape(x.shape)), LayerState((), (keys, values))
+        return self.output(out.reshape(x.shape)), LayerCache((), (keys, values))
 
     @jax.named_scope("router")
     def route(self, x: Hidden, tokens: Int32[Array, "batch tokens"]) -> Routes:
@@ -71,7 +71,7 @@ class Block(nnx.Module):
         chosen = best(scores, self.config.active)
         return Routes(chosen, jax.nn.softmax(jnp.take_along_axis(scores, chosen, axis=-1)))
 
-    def __call__(self, h: Hidden, state: LayerState, chunk: Chunk, experts: Experts) -> tuple[Hidden, LayerState]:
+    def __call__(self, h: Hidden, state: LayerCache, chunk: Batch, experts: Experts) -> tuple[Hidden, LayerCache]:
         y, state = self.attention(self.attention_norm(h), state, chunk)
         h += self.config.residual_scale * y
         x = self.moe_norm(h)
@@ -102,5 +102,5 @@ class GraniteMoe(Model):
         c = read_config(Config, keys)
         cache = row_shapes(batch, math.ceil(context / SPAN) * SPAN, c.key_heads, c.head_width, dtype=kv or dtype)
         floats = 8 * c.embed + 3 * c.heads * SPAN + 2 * c.active * (c.embed + c.expert_width)
-        state = (LayerState((), (cache, cache)),) * c.layers
-        return Footprint(state, 4 * floats, (c.embed, c.expert_width), (c.embed,))
+        state = (LayerCache((), (cache, cache)),) * c.layers
+        return Footprint(state, 4 * floats, (c.embed, c.expert_width), jax.ShapeDtypeStruct((c.embed,), jnp.float32))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from ds4jax.models.base import Chunk, Compute, LayerState, Weights
+from ds4jax.models.base import Batch, Compute, LayerCache, Weights
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
 from ds4jax.models.qwen.streams import Hidden
@@ -21,12 +21,12 @@ from pallas_kernels.sparse.ram import InRam, attend_in_ram
 
 def state_shapes(
     c: Config, ratio: int, *, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike | None
-) -> LayerState:
+) -> LayerCache:
     """The blocks' keys are a thirtieth of the whole, and decide a top-k choice: they are never cut to 8 bits."""
     blocks = math.ceil(context / ratio)
     cache = row_shapes(batch, blocks * ratio, c.key_heads, c.head_width, dtype=kv or dtype)
     ring = jax.ShapeDtypeStruct((batch, ratio + SLACK, c.index_width), jnp.float32)
-    return LayerState(ring, (cache, cache, row_shapes(batch, blocks, c.index_width, dtype=dtype)))
+    return LayerCache(ring, (cache, cache, row_shapes(batch, blocks, c.index_width, dtype=dtype)))
 
 
 class Attention(nnx.Module):
@@ -39,16 +39,16 @@ class Attention(nnx.Module):
         self.output = Linear(weights, compute, f"{block}.attn_output")
 
     @jax.named_scope("attention")
-    def __call__(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Partial, LayerState]:
+    def __call__(self, x: Hidden, state: LayerCache, chunk: Batch) -> tuple[Partial, LayerCache]:
         c, backend = self.config, self.inputs.compute.backend
         gated, k, v, index_q, index_k = together(x, self.inputs, self.index_inputs)
         normed = list(map(Normed, (gated, k, index_q, index_k), self.gains.get_value()))
-        *pair, block_keys = state.log
+        *pair, block_keys = state.kv
         if in_ram := isinstance(pair[0], InRam):  # the chunk's rows get arrays of their own
             pair = jax.tree.map(lambda like: jnp.zeros((*x.shape[:2], *like.shape[2:]), like.dtype), pair[0].slots)
         queries, index_queries, (ring, keys, values, block_keys) = update_blocks(
             Inputs(normed[0], normed[1], v, normed[2], normed[3]),
-            Caches(state.recent, pair[0], pair[1], block_keys),
+            Caches(state.recurrent, pair[0], pair[1], block_keys),
             chunk.starts,
             chunk.lengths,
             chunk.starts if in_ram else None,
@@ -62,8 +62,8 @@ class Attention(nnx.Module):
             selected = select_blocks(index_queries, complete, block_keys, top=top, backend=backend)
         caches: list[Any] = [keys, values]
         if in_ram:
-            operands = queries, gated, chunk.starts, chunk.lengths, selected, (keys, values), state.log[0]
+            operands = queries, gated, chunk.starts, chunk.lengths, selected, (keys, values), state.kv[0]
             out, *caches = attend_in_ram(*operands, blocks=block_keys.shape[1], ratio=self.ratio, backend=backend)
         else:
             out = attend_blocks(queries, gated, chunk.places, selected, keys, values, ratio=self.ratio, backend=backend)
-        return together(out.reshape(*x.shape[:2], -1), self.output)[0], LayerState(ring, (*caches, block_keys))
+        return together(out.reshape(*x.shape[:2], -1), self.output)[0], LayerCache(ring, (*caches, block_keys))

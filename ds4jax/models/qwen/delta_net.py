@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from ds4jax.models.base import Chunk, Compute, LayerState, Weights
+from ds4jax.models.base import Batch, Compute, LayerCache, Weights
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
 from ds4jax.models.qwen.streams import Hidden
@@ -11,8 +11,8 @@ from pallas_kernels.delta import Inputs, Parameters, gated_delta, recurrence_sha
 from pallas_kernels.matmul import Partial
 
 
-def state_shapes(c: Config, batch: int) -> LayerState:
-    return LayerState(
+def state_shapes(c: Config, batch: int) -> LayerCache:
+    return LayerCache(
         recurrence_shapes(
             batch, heads=c.delta_heads, key_heads=c.delta_key_heads, width=c.delta_width, taps=c.delta_taps
         ),
@@ -30,8 +30,8 @@ class DeltaNet(nnx.Module):
         self.output = Linear(weights, compute, f"{block}.ssm_out")
 
     @jax.named_scope("delta_net")
-    def __call__(self, x: Hidden, state: LayerState, chunk: Chunk) -> tuple[Partial, LayerState]:
-        operands = Inputs(*together(x, self.inputs)), self.parameters.get_value(), state.recent
+    def __call__(self, x: Hidden, state: LayerCache, chunk: Batch) -> tuple[Partial, LayerCache]:
+        operands = Inputs(*together(x, self.inputs)), self.parameters.get_value(), state.recurrent
         out, recent = gated_delta(
             *operands,
             chunk.starts,
@@ -40,4 +40,4 @@ class DeltaNet(nnx.Module):
             dtype=self.compute.dtype,
             backend=self.compute.backend,
         )
-        return together(out, self.output)[0], LayerState(recent, ())
+        return together(out, self.output)[0], LayerCache(recent, ())

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ds4jax.models.base import Chunk, Compute, Experts, LayerState, Model, WeightsAndTables, read_config
+from ds4jax.models.base import Batch, Compute, Experts, LayerCache, Model, WeightsAndTables, read_config
 from ds4jax.models.draft import DraftModel, WithOutput
 from ds4jax.models.layers import Linear, RMSNorm
 from ds4jax.models.qwen.config import Config
@@ -29,9 +29,9 @@ class DraftHead(DraftModel):
 
     @jax.named_scope("draft")
     def __call__(
-        self, streams: Streams, state: LayerState, chunk: Chunk, experts: Experts
-    ) -> tuple[Streams, LayerState]:
-        token = self.token_norm(self.embed(chunk.tokens)[:, :, 0])
+        self, streams: Streams, state: LayerCache, chunk: Batch, experts: Experts
+    ) -> tuple[Streams, LayerCache]:
+        token = self.token_norm(self.embed(chunk)[:, :, 0])
         normed = self.streams_norm(streams.reshape(*streams.shape[:2], -1)).reshape(streams.shape)
         # A stream at a time, so that a pass's few tokens stay within the products made for decoding.
         each = [self.join(jnp.concatenate([token, stream], axis=-1)) for stream in jnp.unstack(normed, axis=2)]

@@ -10,11 +10,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from ds4jax.models.base import (
-    Chunk,
+    Batch,
     Compute,
     Experts,
     Footprint,
-    LayerState,
+    LayerCache,
     Model,
     Routes,
     Tokens,
@@ -38,12 +38,12 @@ class Embedder(nnx.Module):
     def __init__(self, weights: Weights, config: Config, compute: Compute) -> None:
         self.table, self.streams = Linear(weights, compute, "token_embd"), config.streams
 
-    def __call__(self, tokens: Int32[Array, "batch tokens"]) -> Streams:
-        return jnp.repeat(self.table.rows(tokens)[:, :, None], self.streams, axis=2)
+    def __call__(self, batch: Batch) -> Streams:
+        return jnp.repeat(self.table.rows(batch.tokens)[:, :, None], self.streams, axis=2)
 
 
 class Block(nnx.Module):
-    """Its `recent` is a pair: the mixer's, and the n-grams' or nothing."""
+    """Its `recurrent` is a pair: the mixer's, and the n-grams' or nothing."""
 
     def __init__(self, weights: WeightsAndTables, config: Config, layer: int, compute: Compute) -> None:
         name = f"blk.{layer}"
@@ -58,16 +58,16 @@ class Block(nnx.Module):
         self.moe = Moe(weights, name, config.active, compute)
 
     def __call__(
-        self, streams: Streams, state: LayerState, chunk: Chunk, experts: Experts
-    ) -> tuple[Streams, LayerState]:
-        recent, history = state.recent
+        self, streams: Streams, state: LayerCache, chunk: Batch, experts: Experts
+    ) -> tuple[Streams, LayerCache]:
+        recent, history = state.recurrent
         if self.ngrams:
             added, history = self.ngrams(streams, history, chunk)
             streams += added
         x, write = self.before_mixer(streams)
-        y, (recent, log) = self.mixer(x, LayerState(recent, state.log), chunk)
+        y, (recent, log) = self.mixer(x, LayerCache(recent, state.kv), chunk)
         x, write = self.before_moe(write.streams, write.of(y))
-        return write(self.moe(x, experts)), LayerState((recent, history), log)
+        return write(self.moe(x, experts)), LayerCache((recent, history), log)
 
     def route(self, x: Hidden, tokens: Int32[Array, "batch tokens"]) -> Routes:
         return self.moe.route(x)
@@ -90,10 +90,10 @@ class QwenFlashNext(Model):
         self.blocks = nnx.List(Block(weights, config, layer, compute) for layer in range(len(config.recurrent)))
         self.head = Head(weights, config, compute)
 
-    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+    def prefetch(self, tokens: Tokens, following: Tokens) -> None:
         for block in self.blocks:
             if block.ngrams:
-                block.ngrams.foresee(tokens, following)
+                block.ngrams.prefetch(tokens, following)
 
     @staticmethod
     def footprint(
@@ -101,19 +101,19 @@ class QwenFlashNext(Model):
     ) -> Footprint:
         c = read_config(Config, keys)
 
-        def layer_shapes(layer: int) -> LayerState:
+        def layer_shapes(layer: int) -> LayerCache:
             recent, log = (
                 delta_net.state_shapes(c, batch)
                 if c.recurrent[layer]
                 else attention.state_shapes(c, c.ratios[layer], batch=batch, context=context, dtype=dtype, kv=kv)
             )
-            return LayerState((recent, ngrams.state_shapes(c, batch) if layer in c.ngram_layers else ()), log)
+            return LayerCache((recent, ngrams.state_shapes(c, batch) if layer in c.ngram_layers else ()), log)
 
         widths = c.embed, c.heads * c.head_width, c.delta_heads * c.delta_width, c.expert_width, c.shared_width
         on_kernels = suits_kernels(dtype, widths) and c.delta_width == WIDTH_MULTIPLE
         scratch = _scratch_on_kernels(c) if on_kernels else _scratch_bytes(c)
         state = tuple(map(layer_shapes, range(len(c.recurrent))))
-        return Footprint(state, scratch, widths, (c.streams, c.embed), sparse=True)
+        return Footprint(state, scratch, widths, jax.ShapeDtypeStruct((c.streams, c.embed), jnp.float32), sparse=True)
 
 
 def _scratch_on_kernels(c: Config) -> int:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float32, Int32, Int64, Shaped
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ds4jax.models.base import MAX_ROLLBACK, Chunk, Compute, Tokens, WeightsAndTables
+from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute, Tokens, WeightsAndTables
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
 from ds4jax.models.qwen.streams import StreamNorm, Streams
@@ -25,7 +25,7 @@ def state_shapes(c: Config, batch: int) -> tuple[jax.ShapeDtypeStruct, jax.Shape
 
 
 def _look_back(
-    ring: Shaped[Array, "batch size *width"], new: Shaped[Array, "batch tokens *width"], chunk: Chunk, stride: int
+    ring: Shaped[Array, "batch size *width"], new: Shaped[Array, "batch tokens *width"], chunk: Batch, stride: int
 ) -> tuple[list[Shaped[Array, "batch tokens *width"]], Shaped[Array, "batch size *width"]]:
     """Returns each token's row, the one `stride` before it, and so on; and the ring with the real rows in it."""
     (batch, size), tokens = ring.shape[:2], new.shape[1]
@@ -55,14 +55,14 @@ class Ngrams(nnx.Module):
         self.convolution_norm = StreamNorm(weights, f"{block}.ple_norm_conv", config.epsilon)
         self.taps = nnx.Param(weights.array(f"{block}.ple_conv1d"))
 
-    def foresee(self, tokens: Tokens, following: Tokens) -> None:
+    def prefetch(self, tokens: Tokens, following: Tokens) -> None:
         size = self.config.ngram_size
         if len(tokens) >= size - 1:
             ngrams = sliding_window_view(np.concatenate([tokens[1 - size :], following]), size)[:, ::-1]
-            self.table.foresee(ngrams, functools.partial(hashed_rows, self.config))
+            self.table.prefetch(ngrams, functools.partial(hashed_rows, self.config))
 
     @jax.named_scope("ngrams")
-    def __call__(self, streams: Streams, history: History, chunk: Chunk) -> tuple[Streams, History]:
+    def __call__(self, streams: Streams, history: History, chunk: Batch) -> tuple[Streams, History]:
         c, shape = self.config, chunk.tokens.shape
         # With this xor, the zeros of a fresh ring stand for the end token.
         tokens, earlier = _look_back(history[0], chunk.tokens ^ c.ngram_end, chunk, 1)

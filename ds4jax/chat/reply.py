@@ -1,0 +1,91 @@
+"""One reply in progress: the scheduler's reports go in, and events come out."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from ds4jax.chat.grammars import ReplyGuide
+from ds4jax.chat.reader import Reader
+from ds4jax.chat.requests import Event, Finish, Logprob, Prefilling, Usage
+from ds4jax.messages import Cancel, Finished, Progress, Report, Token
+from ds4jax.text import Tokenizer
+from ds4jax.text.messages import Message
+
+
+class Reply:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        reader: Reader,
+        guide: ReplyGuide | None,
+        prompt_tokens: int,
+        emit: Callable[[Event], None],
+        remember: Callable[[Message, list[int]], None] | None,
+    ) -> None:
+        self._tokenizer, self._reader, self._guide, self._emit, self._remember = (
+            tokenizer,
+            reader,
+            guide,
+            emit,
+            remember,
+        )
+        self._prompt_tokens, self._cached_tokens, self._reasoning_tokens = prompt_tokens, 0, 0
+        self._tokens: list[int] = []
+        self._error = ""
+        self._cancel: Cancel | None = None
+        self._halted = threading.Event()
+
+    def attach(self, cancel: Cancel) -> None:
+        """Reports may have come already, and a stop string among them."""
+        self._cancel = cancel
+        if self._halted.is_set():
+            cancel()
+
+    def report(self, report: Report) -> None:
+        try:
+            if isinstance(report, Finished):
+                self._wind_up(report)
+            elif not self._halted.is_set():
+                self._advance(report)
+        except Exception as error:  # This is the scheduler's thread, which other replies need.
+            self._error = self._error or " ".join(f"{type(error).__name__}: {error}".split())
+        if isinstance(report, Finished):
+            with contextlib.suppress(Exception):  # There is no one left to tell.
+                self._emit(self._finish(report))
+        elif (self._error or self._reader.stops.stopped) and not self._halted.is_set():
+            self._halted.set()
+            if self._cancel:
+                self._cancel()
+
+    def _advance(self, report: Progress | Token) -> None:
+        if isinstance(report, Progress):
+            self._cached_tokens = report.cached
+            self._emit(Prefilling(self._prompt_tokens, report.done, report.cached))
+        elif report.token not in self._tokenizer.stops:
+            self._tokens.append(report.token)
+            self._reasoning_tokens += self._reader.thinking
+            self._reader.push(report.token, self._logprob(report))
+
+    def _logprob(self, drawn: Token) -> Logprob | None:
+        if drawn.logprob is None:
+            return None
+        top = tuple((self._tokenizer.spell(token, special=True), logprob) for token, logprob in drawn.top)
+        return Logprob(self._tokenizer.spell(drawn.token, special=True), drawn.logprob, top)
+
+    def _wind_up(self, ended: Finished) -> None:
+        if self._error:
+            return
+        self._reader.finish(turn_ended=ended.reason == "stop")
+        if self._guide and self._guide.error and not self._reader.stops.stopped:
+            self._error = f"the schema could not be enforced: {self._guide.error}"
+        elif self._remember and self._reader.faithful and ended.reason != "failed":
+            self._remember(self._reader.message, self._tokens)
+
+    def _finish(self, ended: Finished) -> Finish:
+        usage = Usage(self._prompt_tokens, self._cached_tokens, len(self._tokens), self._reasoning_tokens)
+        finish = Finish(ended.reason, usage, ended.timings, error=ended.error)
+        if self._error:
+            return finish._replace(reason="failed", error=ended.error or self._error)
+        if self._reader.stops.stopped:
+            return Finish("stop", usage, ended.timings, self._reader.stops.found)
+        return finish._replace(reason="calls") if ended.reason == "stop" and self._reader.calls else finish

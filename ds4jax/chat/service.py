@@ -1,0 +1,91 @@
+"""`Replies`, on a scheduler of tokens."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from converters import Ds4jaxError
+from ds4jax.chat.grammars import Guides
+from ds4jax.chat.reader import Reader
+from ds4jax.chat.reply import Reply
+from ds4jax.chat.requests import ChatRequest, Event, TooLong
+from ds4jax.chat.turns import Turns
+from ds4jax.chat.validation import MAX_CHARACTERS, checked, conversation_of
+from ds4jax.messages import Backend, Cancel, Finished, Job, Progress
+from ds4jax.text import ChatFormat, Tokenizer
+from ds4jax.text.messages import Conversation
+from ds4jax.text.tokenizer import Part
+
+USUAL_CHARACTERS_A_TOKEN = 8  # Text has about half as many, so a prompt that fits is seldom counted twice.
+SLICE_CHARACTERS = 16_384
+
+
+class Service:
+    """With a `folder`, the tokens of past turns outlast a restart."""
+
+    def __init__(self, backend: Backend, tokenizer: Tokenizer, chat: ChatFormat, *, folder: Path | None = None) -> None:
+        self._backend, self._tokenizer, self._chat = backend, tokenizer, chat
+        self._guides, self._turns = Guides(tokenizer, chat), Turns(tokenizer, chat, folder)
+        self.can_think = chat.can_think
+
+    def start(self, request: ChatRequest, *emits: Callable[[Event], None]) -> Cancel:
+        (emit,) = emits
+        request, context = checked(request, self._tokenizer.size), self._backend.context
+        parts, conversation, key = self._prompt(request)
+        self._refuse_hopeless(parts, context)
+        prompt, places = self._encode(parts)
+        if (room := context - len(prompt)) < 1:
+            raise TooLong(len(prompt), context)
+
+        thinking = conversation is not None and conversation.opens_reasoning
+        guide = self._guides.guide(request, thinking=thinking)
+        reader = Reader(self._tokenizer, self._chat, request, emit, thinking=thinking)
+        remember = None if conversation is None else functools.partial(self._turns.remember, conversation, key)
+        reply = Reply(self._tokenizer, reader, guide, len(prompt), emit, remember)
+        if request.max_tokens == 0:
+            threading.Thread(target=_answer_nothing, args=[reply], daemon=True).start()
+            return lambda: None
+
+        count = min(room, request.max_tokens or room)
+        boundaries = sorted({place for place in places if 0 < place < len(prompt)})
+        job = Job(prompt, count, boundaries, request.filters, request.seed, request.top_logprobs, guide)
+        reply.attach(cancel := self._backend.submit(job, reply.report))
+        return cancel
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        parts, _, _ = self._prompt(checked(request, self._tokenizer.size))
+        return len(self._encode(parts)[0])
+
+    def close(self) -> None:
+        """Writes what is still to be remembered. The backend stays open."""
+        self._turns.close()
+
+    def _prompt(self, request: ChatRequest) -> tuple[Sequence[Part], Conversation | None, bytes]:
+        if request.raw is not None:
+            return [request.raw] if isinstance(request.raw, str) else request.raw, None, b""
+        conversation, key = self._turns.recall(conversation_of(request, can_think=self.can_think))
+        return self._chat.parts(conversation), conversation, key
+
+    def _encode(self, parts: Sequence[Part]) -> tuple[list[int], list[int]]:
+        if (characters := sum(len(part) for part in parts if isinstance(part, str))) > MAX_CHARACTERS:
+            raise Ds4jaxError(f"the prompt has {characters:,} characters, and the limit is {MAX_CHARACTERS:,}")
+        return self._tokenizer.encode_with_places(parts)
+
+    def _refuse_hopeless(self, parts: Sequence[Part], context: int) -> None:
+        """Counts a very long prompt until it has filled the context twice, and then estimates its length."""
+        texts = [part for part in parts if isinstance(part, str)]
+        if (characters := sum(map(len, texts))) <= max(USUAL_CHARACTERS_A_TOKEN * context, SLICE_CHARACTERS):
+            return
+        tokens = counted = 0
+        for text in texts:
+            for start in range(0, len(text), SLICE_CHARACTERS):
+                piece = text[start : start + SLICE_CHARACTERS]
+                tokens, counted = tokens + len(self._tokenizer.encode(piece)), counted + len(piece)
+                if tokens > 2 * context:
+                    raise TooLong(tokens * characters // counted, context)
+
+
+def _answer_nothing(reply: Reply) -> None:
+    reply.report(Progress(0, 0))
+    reply.report(Finished("length"))

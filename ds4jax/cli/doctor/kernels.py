@@ -1,0 +1,205 @@
+"""Each kernel against its reference, on small random operands."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ds4jax.cli.doctor.report import Check, Finding
+from ds4jax.experts.link import allocate, link_to
+from pallas_kernels import KERNELS
+from pallas_kernels.attention import windowed_attention
+from pallas_kernels.caches import SLACK, Compression, Normed, update_caches
+from pallas_kernels.checker import Checker
+from pallas_kernels.delta import Inputs as DeltaInputs
+from pallas_kernels.delta import Parameters, gated_delta, recurrence_shapes
+from pallas_kernels.hyper import HyperConfig, read_streams
+from pallas_kernels.indexer import select_rows
+from pallas_kernels.matmul import Partial, Projection, matmul, project
+from pallas_kernels.mixer import Written, mix_streams
+from pallas_kernels.moe import run_experts
+from pallas_kernels.operation import checking
+from pallas_kernels.paging import fetch, fetch_ahead, place
+from pallas_kernels.paging.directory import EMPTY, PAGE_WORDS, TALLY_SIZE, Directory
+from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
+from pallas_kernels.quant.random import SCALES, random_rows
+from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
+from pallas_kernels.simt.remote import address_of
+from pallas_kernels.sparse import (
+    Caches,
+    Inputs,
+    attend_blocks,
+    masked_gpu,
+    select_blocks,
+    stage_blocks,
+    store_rows,
+    update_blocks,
+)
+from pallas_kernels.sparse.records import record_bounds
+
+TOKENS = (1, 127, 128, 129)
+EMBED, HEADS, WIDTH, WINDOW, ROWS, TOP, EXPERTS, ACTIVE = 256, 16, 512, 128, 160, 32, 16, 6
+FREQUENCIES = tuple(10000 ** (-i / 32) for i in range(32))
+
+
+class _Calls:
+    """A method for each kernel, which calls it. The last position ends a group of every compressor."""
+
+    def __init__(self, tokens: int, device: jax.Device) -> None:
+        self.tokens, self.device, self.random = tokens, device, np.random.default_rng(tokens)
+        self.positions: Any = np.arange(4 * ROWS - tokens, 4 * ROWS, dtype=np.int32)[None]
+
+    def _floats(self, *shape: int, dtype: Any = np.float32) -> Any:
+        return self.random.standard_normal(shape).astype(dtype)
+
+    def _halves(self, *shape: int) -> Any:
+        return self._floats(*shape, dtype=jnp.bfloat16)
+
+    def _partial(self, *shape: int) -> Partial:
+        return Partial.of(self._floats(*shape))
+
+    def _words(self, *shape: int) -> Any:
+        return self.random.integers(-(2**31), 2**31, shape, np.int32)
+
+    def _packed(self, name: str, rows: int) -> Any:
+        return FORMATS[name].pack(random_rows(self.random, FORMATS[name], rows, EMBED, EMBED**-0.5))
+
+    def _choices(self, options: int, count: int) -> Any:
+        return self._floats(self.tokens, options).argsort()[:, :count].astype(np.int32)
+
+    def attention(self) -> None:
+        operands = self._halves(1, self.tokens, HEADS, WIDTH), self._floats(HEADS)
+        window = self._halves(1, WINDOW + self.tokens, WIDTH), self.positions
+        rows = self._halves(1, ROWS, WIDTH), TOP - self.positions % 3, self._choices(ROWS, TOP)[None]
+        windowed_attention(
+            *operands, *window, *rows, window=WINDOW, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu"
+        )
+
+    def caches(self) -> None:
+        def compression(ratio: int, groups: int) -> Compression:
+            products = self._partial(1, self.tokens, groups * WIDTH), self._partial(1, self.tokens, groups * WIDTH)
+            state = self._floats(1, groups * ratio + SLACK, 2 * groups * WIDTH), self._halves(1, ROWS, WIDTH)
+            return Compression(*products, self._floats(ratio, groups * WIDTH), self._floats(WIDTH), *state)
+
+        latent, key = (Normed(self._partial(1, self.tokens, WIDTH), self._floats(WIDTH)) for _ in range(2))
+        state = self._halves(1, WINDOW + SLACK, WIDTH), [compression(4, 2), compression(128, 1)]
+        update_caches(latent, key, *state, self.positions, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
+
+    def delta(self) -> None:
+        shapes = recurrence_shapes(1, heads=3, key_heads=1, width=128, taps=4)
+        state = jax.tree.map(lambda x: (self._floats(*x.shape) / 8).astype(x.dtype), shapes)
+        inputs = DeltaInputs(*(self._partial(1, self.tokens, width) for width in (5 * 128, 3 * 128, 3, 3)))
+        parameters = Parameters(self._floats(5 * 128, 4), -(self._floats(3) ** 2), self._floats(3), self._floats(128))
+        places = self.positions[:, 0], jnp.full(1, self.tokens)
+        gated_delta(inputs, parameters, state, *places, epsilon=1e-6, dtype=jnp.bfloat16, backend="gpu")
+
+    def hyper(self) -> None:
+        operands = self._floats(self.tokens, 4, EMBED), self._partial(self.tokens, 24)
+        weights = self._floats(3), self._floats(24), self._floats(EMBED)
+        read_streams(*operands, *weights, config=HyperConfig(20, 1e-6, 1e-6), dtype=jnp.bfloat16, backend="gpu")
+
+    def indexer(self) -> None:
+        queries = self._halves(1, self.tokens, HEADS, 128), self.positions, self._partial(1, self.tokens, HEADS)
+        rows = self._halves(1, ROWS, 128), (self.positions + 1) // 4
+        select_rows(*queries, *rows, top=TOP, frequencies=FREQUENCIES, backend="gpu")
+
+    def matmul(self) -> None:
+        x, plain = self._halves(self.tokens, EMBED), self._floats(EMBED, EMBED, dtype=np.float16).view(np.int32)
+        words = {"Q8_0": self._packed("Q8_0", EMBED), "F16": plain}
+        matrices = [QuantMatrix(words[name], FORMATS[name], EMBED) for name in words]
+        matmul(x, matrices[0], backend="gpu")
+        project(x, [Projection(matrix) for matrix in matrices], backend="gpu")
+        if self.tokens == 1:  # every decoder, in one launch; prefill uses the same, but would compile each apart
+            matrices = [QuantMatrix(self._packed(name, 32), FORMATS[name], EMBED) for name in SCALES]
+            project(x, [Projection(matrix) for matrix in matrices], backend="gpu")
+
+    def mixer(self) -> None:
+        def matrix(rows: int, columns: int) -> QuantMatrix:
+            values = (self._floats(rows, columns) * columns**-0.5).astype(jnp.bfloat16)
+            return QuantMatrix(values.view(np.int32), FORMATS["BF16"], columns)
+
+        written = Written(self._partial(self.tokens, EMBED), self._floats(self.tokens, 4))
+        weights = self._floats(4 * EMBED), [matrix(68, 4 * EMBED)], matrix(4 * EMBED, 64)
+        mix_streams(
+            self._floats(self.tokens, 4, EMBED), written, *weights, epsilon=1e-6, dtype=jnp.bfloat16, backend="gpu"
+        )
+
+    def moe(self) -> None:
+        x, slots = self._halves(self.tokens, EMBED), self._choices(EXPERTS, ACTIVE)
+        for gate, down in (("IQ2_XXS", "Q2_K"), ("Q4_K", "Q4_K")):
+            layout = ExpertLayout.of(FORMATS[gate], FORMATS[gate], FORMATS[down], embed=EMBED, hidden=EMBED)
+            parts = [self._packed(name, EXPERTS * EMBED).reshape(EXPERTS, -1) for name in (gate, gate, down)]
+            pool = jnp.asarray(np.hstack(parts))
+            run_experts(x, pool, slots, layout=layout, limit=10.0, experts=EXPERTS, backend="gpu")
+
+    def paging(self) -> None:
+        owners, uses = np.array([3, 5, *[EMPTY] * ACTIVE], np.int32), self._floats(2, 1, EXPERTS) ** 2
+        chosen: Any = np.int32(0), self._choices(EXPERTS, ACTIVE)
+        moves = place(Directory.of(owners, uses), *chosen, decays=(0.99, 0.999), backend="gpu")[2]
+        records, link = allocate(EXPERTS, PAGE_WORDS), link_to(self.device)
+        records[...] = self._words(*records.shape)
+        if link.pin(records):  # or else nothing would use these two
+            address, tally = jnp.array(address_of(records)), jnp.zeros(TALLY_SIZE, jnp.int32)
+            landed = fetch_ahead(moves[1, :1], address, tally, record_words=PAGE_WORDS, backend="gpu")
+            pool = self._words(owners.size, PAGE_WORDS)
+            jax.block_until_ready(fetch(pool, tally, moves, address, landed, backend="gpu"))
+            jax.effects_barrier()  # the records must outlast their check
+
+    def router(self) -> None:
+        logits, tokens = self._partial(self.tokens, 256), jnp.arange(self.tokens)[::-1]
+        route_by_score(logits, self._floats(256), active=ACTIVE, scale=1.5, backend="gpu")
+        route_by_token(logits, self._choices(256, ACTIVE), tokens, scale=1.5, backend="gpu")
+        route_by_softmax(logits, active=ACTIVE, backend="gpu")
+        if fits_beside(self.tokens, down := QuantMatrix(self._packed("IQ4_NL", EMBED), FORMATS["IQ4_NL"], EMBED)):
+            gate, up = (self._partial(self.tokens, EMBED) for _ in range(2))
+            route_beside_shared(logits, gate, up, down, active=ACTIVE, dtype=jnp.bfloat16, backend="gpu")
+
+    def sparse(self) -> None:
+        def normed(columns: int, width: int) -> Normed:
+            return Normed(self._partial(1, self.tokens, columns), self._floats(width))
+
+        gated, key, positions = normed(24 * 512, 256), normed(512, 256), self.positions
+        inputs = Inputs(gated, key, key.x, normed(512, 128), normed(128, 128))
+        keys, values = self._halves(2, 1, 4 * ROWS, 2, 256)
+        caches = Caches(self._floats(1, 4 + SLACK, 128), keys, values, self._halves(1, ROWS, 128))
+        bounds = positions[:, 0], jnp.array([self.tokens])
+        new = update_blocks(inputs, caches, *bounds, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
+        selected = select_blocks(new.index_queries, (positions + 1) // 4, new.caches.block_keys, top=TOP, backend="gpu")
+        attend_blocks(new.queries, gated.x, positions, selected, *new.caches[1:3], ratio=4, backend="gpu")
+        self._records()
+
+    def _records(self) -> None:
+        """`kv_resident`'s."""
+        new, slots = tuple(self._halves(2, 1, self.tokens, 2, 256)), tuple(self._halves(2, 1, 4 * TOP, 2, 256))
+        records, link = allocate(ROWS, record_bounds(new, 4)[-1]), link_to(self.device)
+        if link.pin(records):  # or else nothing would use these two
+            address, bounds = jnp.array(address_of(records))[None], (self.positions[:, 0], jnp.array([self.tokens]))
+            address = store_rows(address, new, *bounds, ratio=4, backend="gpu")
+            blocks = jnp.arange(ROWS - TOP, ROWS)[None]
+            jax.block_until_ready(stage_blocks(address, slots, blocks, blocks % 4, ratio=4, backend="gpu"))
+            jax.effects_barrier()  # the records must outlast their check
+
+
+def _compare(kernel: str, counts: Sequence[int], device: jax.Device) -> Finding:
+    checker = Checker()
+    for tokens in counts:
+        with checking(checker), jax.default_device(device):
+            getattr(_Calls(tokens, device), kernel)()
+        for fault in checker.take_faults():
+            return Finding("FAILED", f"at {tokens} tokens, {fault.describe()}", _advice(kernel))
+    tried = ", ".join(map(str, counts))
+    return Finding("ok", f"within {100 * checker.worst[kernel]:.2f}% of its reference at {tried} tokens")
+
+
+def _advice(kernel: str) -> str:
+    return f"run with --kernels=-{kernel}, and please report this"
+
+
+def kernel_checks(device: jax.Device, off: frozenset[str]) -> Iterator[Check]:
+    for kernel in sorted({*KERNELS} - off):
+        counts = {min(count, SLACK) if kernel == "caches" else count for count in TOKENS}  # it has no kernel for more
+        counts |= {masked_gpu.MIN_TOKENS} if kernel == "sparse" else set()
+        yield Check(f"kernel {kernel}", functools.partial(_compare, kernel, sorted(counts), device), _advice(kernel))

@@ -1,1 +1,0 @@
-"""The memory plan, the jitted steps, conversation state and sampling."""

@@ -1,0 +1,111 @@
+"""Loading a layer's experts while the layer before it runs, for a chunk so long that it needs nearly all of them.
+
+The directory is edited on the device: a copy of it would queue behind the experts, and hold the running layer up.
+"""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32
+
+from ds4jax.experts.pool import Pool
+from pallas_kernels.paging.directory import EMPTY, RESERVED, Directory
+
+
+@jax.jit(donate_argnums=0)
+def _reserve(
+    directory: Directory, row: Int32[Array, ""], shared: Bool[Array, ""]
+) -> tuple[Directory, Int32[Array, " experts"], Int32[Array, ""]]:
+    """Returns the slots reserved for the row's absent experts, −1 for the others; and how many were present.
+
+    If the pool is `shared` with the row before, that keeps its slots, and room for all its experts.
+    """
+    slots, owners, uses = directory
+    experts, rows = slots.shape[1], jnp.where(owners >= 0, owners // slots.shape[1], -2)
+    busy = (rows == row) | (shared & (rows == row - 1)) | (owners == RESERVED)
+    order = jnp.argsort(jnp.where(busy, jnp.inf, jnp.where(owners == EMPTY, -1, uses[0].ravel()[owners])))
+    absent = slots[row] < 0
+    present, turns = experts - absent.sum(), jnp.cumsum(absent) - 1
+    taken = absent & (turns < owners.size - present - shared * experts)
+    reserved = jnp.where(taken, order[turns], -1)
+    slots = _put(slots.ravel(), jnp.where(taken, owners[reserved], -1), -1).reshape(slots.shape)
+    return Directory(slots, _put(owners, reserved, RESERVED), uses), reserved, present
+
+
+@jax.jit(donate_argnums=0)
+def _commit(directory: Directory, row: Int32[Array, ""], reserved: Int32[Array, " experts"]) -> Directory:
+    slots, owners, uses = directory
+    owners = _put(owners, reserved, row * reserved.size + jnp.arange(reserved.size))
+    return Directory(slots.at[row].set(jnp.where(reserved >= 0, reserved, slots[row])), owners, uses)
+
+
+@jax.jit(donate_argnums=0)
+def _release(directory: Directory) -> Directory:
+    return directory._replace(owners=jnp.where(directory.owners == RESERVED, EMPTY, directory.owners))
+
+
+def _put(array: Array, index: Array, values: Array | int) -> Array:
+    """Skips a negative index."""
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
+class Prefetcher:
+    """Updates `pools` in place, between a step's layers. It borrows the least used slots: two layers' worth at most.
+
+    A layer looks its experts up as it always does, and fetches any that there was no room for.
+    """
+
+    def __init__(self, pools: list[Pool]) -> None:
+        self._pools, self._loader = pools, ThreadPoolExecutor(1, "ds4jax-load")
+        self._index_of = {layer: index for index, pool in enumerate(pools) for layer in pool.layers}
+        self._loads: dict[int, tuple[Array, Future[None]]] = {}
+        self._found = [pool.count_traffic().from_pool for pool in pools]
+
+    @staticmethod
+    def compile(pools: list[Pool]) -> None:
+        for pool in pools:
+            directory, reserved, _ = _reserve(jax.tree.map(jnp.copy, pool.directory), np.int32(0), np.False_)
+            _release(_commit(directory, np.int32(0), reserved))
+
+    @staticmethod
+    def has_work(pools: list[Pool]) -> bool:
+        return any(np.array(pool.directory.slots).min() < 0 for pool in pools)
+
+    def deliver(self, layer: int) -> None:
+        """Waits for the layer before, starts on the next layer's experts, and returns when this one's are there."""
+        if layer - 1 not in self._index_of:
+            self._start(layer)
+        if layer + 1 in self._index_of:
+            self._start(layer + 1)
+        pool, (reserved, done) = self._pools[index := self._index_of[layer]], self._loads.pop(layer)
+        assert pool.pager
+        start = time.perf_counter()
+        done.result()
+        pool.pager.traffic.stalled_seconds += time.perf_counter() - start
+        self._pools[index] = pool.with_directory(_commit(pool.directory, np.int32(pool.layers.index(layer)), reserved))
+
+    def close(self) -> None:
+        """Gives up any loads that a failure left."""
+        self._loader.shutdown(cancel_futures=True)
+        for index, pool in enumerate(self._pools):
+            if not pool.lost:
+                pool.count_traffic().from_pool = self._found[index]  # the layers also found what was loaded for them
+                self._pools[index] = pool.with_directory(_release(pool.directory))
+
+    def _start(self, layer: int) -> None:
+        pool = self._pools[index := self._index_of[layer]]
+        assert pool.pager
+        row = pool.layers.index(layer)
+        directory, reserved, present = _reserve(pool.directory, np.int32(row), np.bool_(layer - 1 in pool.layers))
+        self._pools[index] = pool.with_directory(directory)
+        slots, present = jax.device_get((reserved, present))
+        self._found[index] += int(present)
+        moves = {row * pool.experts + expert: slot for expert, slot in enumerate(slots.tolist()) if slot >= 0}
+        # A donated array stays where it is, so the copies can go on while programs take the pool and return it.
+        address = pool.words.block_until_ready().unsafe_buffer_pointer()
+        self._loads[layer] = reserved, (done := self._loader.submit(pool.pager.copy, address, moves, passing=True))
+        if not pool.pager.link.overlaps:
+            wait([done])

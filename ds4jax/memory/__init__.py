@@ -1,0 +1,1 @@
+"""The machine, the plan, and a sequence's state with its pages."""

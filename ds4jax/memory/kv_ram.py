@@ -1,0 +1,100 @@
+"""`kv_resident`: what it changes in a footprint, and the pinned RAM that then holds the keys and values."""
+
+import gc
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from converters import Ds4jaxError
+from ds4jax.experts.link import allocate, link_to
+from ds4jax.memory.plan import Card, size_text
+from ds4jax.models.base import Footprint, LayerCache
+from ds4jax.runtime.steps import State
+from pallas_kernels.simt.remote import address_of
+from pallas_kernels.sparse.ram import in_ram_shapes
+from pallas_kernels.sparse.records import record_bounds
+
+ALIGNMENT_WORDS = 32  # of a layer's records: what the device reads at once
+
+
+def ratio_of(layer: LayerCache) -> int:
+    """From the shapes of a sparse attention layer without `kv_resident`, as below."""
+    return layer.kv[0].shape[1] // layer.kv[-1].shape[1]
+
+
+def _words(layer: LayerCache) -> int:
+    """Of one sequence's records."""
+    words = layer.kv[-1].shape[1] * record_bounds(layer.kv[:2], ratio_of(layer))[-1] if layer.kv else 0
+    return words + -words % ALIGNMENT_WORDS
+
+
+def shrunk(footprint: Footprint, resident: int) -> Footprint:
+    """With only so many tokens' keys and values on the device."""
+
+    def shrink(layer: LayerCache) -> LayerCache:
+        slots = in_ram_shapes(layer.kv[:2], slots=math.ceil(resident / ratio_of(layer)), ratio=ratio_of(layer))
+        return layer._replace(kv=(slots, layer.kv[-1]))
+
+    state = tuple(shrink(layer) if layer.kv else layer for layer in footprint.state)
+    return footprint._replace(state=state, ram_bytes=tuple(4 * _words(layer) for layer in footprint.state))
+
+
+class KvRam:
+    """One card's. Pinning is slow, and a queued launch may still use the memory: so it is lent again and again, and
+    never freed before this is.
+    """
+
+    def __init__(self, layers: Sequence[LayerCache], card: Card) -> None:
+        """Pins enough for a state of each size that the plan has. `layers` are the whole model's."""
+        self._device, self._link = card.device, link_to(card.device)
+        words = {index: _words(layers[index]) for index in card.layers if layers[index].kv}
+        *starts, self._words = itertools.accumulate(words.values(), initial=0)
+        self._starts = dict(zip(words, starts, strict=True))
+        self._spare = {batch: [self._pinned(batch)] for batch in {1, card.plan.parallel}}
+
+    def _pinned(self, batch: int) -> np.ndarray:
+        cause = "the GPU sees it at another address"
+        try:
+            if self._link.register(memory := allocate(batch, self._words)):
+                return memory
+        except (Ds4jaxError, OSError) as error:
+            cause = str(error)
+        size = size_text(4 * batch * self._words)
+        raise Ds4jaxError(f"kv_resident needs {size} of pinned RAM, which cannot be had: {cause}")
+
+    def lend(self, new_state: Callable[[int], State]) -> Callable[[int], State]:
+        """The result's states of one size all have the same RAM: each replaces the last. They must not outlive it."""
+        held: dict[int, np.ndarray] = {}
+
+        def with_ram(batch: int) -> State:
+            if batch not in held:
+                held[batch] = self._take(batch)
+
+            def attach(layer: LayerCache, start: int) -> LayerCache:
+                address = np.stack([address_of(row[start:]) for row in held[batch]])
+                owners = np.zeros(layer.kv[0].owners.shape, np.int32)
+                address, owners = jax.device_put((address, owners), self._device)
+                return layer._replace(kv=(layer.kv[0]._replace(address=address, owners=owners), layer.kv[-1]))
+
+            state = new_state(batch)
+            layers = (attach(x, self._starts[i]) if i in self._starts else x for i, x in enumerate(state.layers))
+            return state._replace(layers=tuple(layers))
+
+        weakref.finalize(with_ram, self._take_back, held).atexit = False
+        return with_ram
+
+    def _take(self, batch: int) -> np.ndarray:
+        if not (spare := self._spare.setdefault(batch, [])):
+            gc.collect()  # an answer that was left unfinished is in a cycle
+        try:
+            return spare.pop()
+        except IndexError:
+            return self._pinned(batch)
+
+    def _take_back(self, held: dict[int, np.ndarray]) -> None:
+        for batch, memory in held.items():
+            self._spare[batch].append(memory)

@@ -1,0 +1,113 @@
+"""The device to run on, and the memory that it and the host have free."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from converters import Ds4jaxError
+from ds4jax.checks import one_of
+from ds4jax.experts import cuda
+from ds4jax.folders import cache_folder
+
+MIB = 2**20
+# What a process takes of a card besides XLA's memory: its context, at once; then loaded programs and page tables.
+CONTEXT_BYTES, LATER_BYTES = 544 * MIB, 416 * MIB
+_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
+# A container's limit, its use, and the part of that which is file cache: cgroup v2, then v1.
+_CGROUPS = [
+    ("memory.max", "memory.current", "memory.stat", ("active_file", "inactive_file")),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        ("total_active_file", "total_inactive_file"),
+    ),
+]
+
+
+class GpuLimits(NamedTuple):
+    cap_bytes: int | None  # on all that the process takes
+    reserve_bytes: int  # left free
+
+    def room_bytes(self, free_bytes: int) -> int:
+        """For XLA, on a card that has this much free besides."""
+        room = free_bytes - self.reserve_bytes
+        return (room if self.cap_bytes is None else min(room, self.cap_bytes - CONTEXT_BYTES)) - LATER_BYTES
+
+
+@contextlib.contextmanager
+def _share_for_xla(limits: GpuLimits, cards: int | None) -> Iterator[None]:
+    """XLA takes a share of the card, three quarters by default, that is fixed when JAX first looks for devices.
+
+    It is the same for every card, so the fullest of the first `cards` sets it.
+    """
+    share = None
+    if not os.environ.keys() & _SHARE_VARIABLES:
+        with contextlib.suppress(OSError, Ds4jaxError):  # no driver, or no card
+            memories = map(cuda.memory_bytes, range(1 if cards == 1 else cuda.card_count())[:cards])
+            shares = [max(limits.room_bytes(free), 64 * MIB) / total for free, total in memories]
+            share = os.environ[_SHARE_VARIABLES[0]] = str(min(shares))
+    try:
+        yield
+    finally:
+        if share:
+            del os.environ[_SHARE_VARIABLES[0]]
+
+
+def find_device(kind: str, limits: GpuLimits, cards: int | None = 1) -> jax.Device:
+    """The first. `cards` is how many will be used, or None for all."""
+    one_of("device", kind, ("auto", "cpu", "cuda"))
+    try:
+        with _share_for_xla(limits, cards):
+            device = jax.local_devices(backend=None if kind == "auto" else kind)[0]
+    except RuntimeError:
+        raise Ds4jaxError("JAX finds no NVIDIA GPU: check nvidia-smi, and install ds4jax's 'cuda' extra") from None
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return device if is_cuda else jax.local_devices(backend="cpu")[0]
+
+
+def _cgroup_folders(root: Path, membership: Path) -> Iterator[Path]:
+    """A limit may be set on this process's own group, as systemd and batch schedulers do, or on any above it."""
+    yield root
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            if line.startswith("0::/"):
+                own = Path(line.removeprefix("0::/"))
+                yield from (root / folder for folder in (own, *own.parents[:-1]))
+
+
+def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    free = psutil.virtual_memory().available
+    for folder in _cgroup_folders(cgroup, membership):
+        for limit, used, statistics, cache_keys in _CGROUPS:
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
+                counts = dict(line.split() for line in (folder / statistics).read_text().splitlines())
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                free = min(free, room + sum(int(counts[key]) for key in cache_keys))
+    return free
+
+
+def free_device_bytes(device: jax.Device, limits: GpuLimits) -> int:
+    """On a GPU, what is left of XLA's share and within the limits."""
+    if device.platform != "gpu":
+        return free_host_bytes()
+    stats, (free, total) = device.memory_stats() or {}, cuda.memory_bytes(device.local_hardware_id)
+    room = min(stats.get("bytes_limit", total), limits.room_bytes(free + stats.get("pool_bytes", 0)))
+    return max(0, room - stats.get("bytes_in_use", 0))
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has set one up."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError):  # a home that is absent or read-only
+            folder = cache_folder() / "programs"
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # the many small ones add up

@@ -1,0 +1,1 @@
+"""Running a model: compiled steps, the decode loop, the sampler and drafters."""

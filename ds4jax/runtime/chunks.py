@@ -1,0 +1,54 @@
+"""Cutting a prompt into chunks of a few sizes."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int32
+
+from ds4jax.runtime.faults import is_out_of_memory
+
+CHUNK_SIZES = (32, 128, 512, 2048, 8192)  # a prompt is cut and padded to these, and to the plan's chunk
+
+
+def padded(
+    ids: Sequence[int] | Int32[np.ndarray, " tokens"], cuts: Iterable[tuple[int, int]]
+) -> Iterator[tuple[Int32[np.ndarray, "1 size"], Int32[np.ndarray, "1"]]]:
+    """A step's tokens and lengths, for each length and size that `Chunks.cut` gave."""
+    start = 0
+    for length, size in cuts:
+        tokens = np.asarray(ids[start : (start := start + length)], np.int32)
+        yield np.pad(tokens, (0, size - length))[None], np.array([length], np.int32)
+
+
+@dataclasses.dataclass
+class Chunks:
+    """One for each engine."""
+
+    largest: int
+    streaming: bool
+
+    @property
+    def sizes(self) -> list[int]:
+        return [size for size in CHUNK_SIZES if size < self.largest] + [self.largest]
+
+    def cut(self, tokens: int) -> Iterator[tuple[int, int]]:
+        """Yields each chunk's length and padded size."""
+        sizes = self.sizes
+        while tokens:
+            size = next((size for size in sizes if size >= tokens), self.largest)
+            # Another chunk costs less than one that is mostly padding, unless it would stream the experts again.
+            if not self.streaming and size > sizes[0] and 2 * tokens <= size:
+                size = sizes[sizes.index(size) - 1]
+            yield min(tokens, size), size
+            tokens -= min(tokens, size)
+
+    def shrink(self, error: Exception, size: int) -> bool:
+        """After a chunk of this size has failed: whether to go on, with smaller ones from now on."""
+        smaller = [other for other in self.sizes if other < size]
+        if not smaller or not is_out_of_memory(error):
+            return False
+        self.largest = smaller[-1]
+        warnings.warn(f"a chunk of {size:,} tokens ran out of memory: going on with {self.largest:,}", stacklevel=1)
+        return True

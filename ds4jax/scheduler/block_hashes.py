@@ -1,0 +1,51 @@
+"""Naming a state by the tokens that led to it."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ds4jax.memory.pages import PAGE_TOKENS
+
+TIP, PAGE = "tip", "page"
+
+
+class Name(NamedTuple):
+    """Of a part of a state. Sequences that begin alike share their pages."""
+
+    key: str
+    parent: str  # the key of the page before it, or the origin
+    length: int  # of the sequence up to its end
+    kind: str
+
+
+def digest(*parts: bytes) -> str:
+    return hashlib.blake2b(b"".join(parts), digest_size=16).hexdigest()
+
+
+class BlockHashes:
+    """A sequence's tokens, which may only be appended to."""
+
+    def __init__(self, origin: str, tokens: Iterable[int]) -> None:
+        """`origin` is a digest of all else that the state depends on."""
+        self.origin, self.tokens = origin, list(tokens)
+        self._pages: list[Name] = []
+
+    def _name(self, part: int, length: int, kind: str) -> Name:
+        parent = self._pages[part - 1].key if part else self.origin
+        ids = np.array(self.tokens[part * PAGE_TOKENS : length], "<i4")
+        return Name(digest(kind.encode(), parent.encode(), ids.tobytes()), parent, length, kind)
+
+    def pages(self, length: int) -> list[Name]:
+        for part in range(len(self._pages), length // PAGE_TOKENS):
+            self._pages.append(self._name(part, (part + 1) * PAGE_TOKENS, PAGE))
+        return self._pages[: length // PAGE_TOKENS]
+
+    def tip(self, length: int) -> Name:
+        if len(self._pages) < length // PAGE_TOKENS:
+            self.pages(length)
+        return self._name(length // PAGE_TOKENS, length, TIP)
+
+    def parts(self, length: int) -> list[Name]:
+        return [*self.pages(length), self.tip(length)]

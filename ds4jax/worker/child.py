@@ -1,0 +1,107 @@
+"""A worker's process, as the front sees it."""
+
+import contextlib
+import math
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ds4jax.worker.channel import Channel, Message
+from ds4jax.worker.parent_death import STACKS_SIGNAL
+
+WORKER = (sys.executable, "-P", "-m", "ds4jax.worker")
+STACKS_SECONDS = 0.3  # for a stalled worker to write them
+EXIT_SECONDS = 120  # the system takes a while to release pinned memory
+DYING_SECONDS = 30  # the longest from the kernel's kill to the end of the channel
+MAX_STACKS_BYTES = 1 << 20
+# A wait shows less than these in a window.
+WINDOW_SECONDS, LEAST_CPU_SECONDS, LEAST_DISK_BYTES = 0.4, 0.025, 1 << 16
+
+
+def _memory_kills() -> int:
+    """By the kernel, of any process."""
+    with contextlib.suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return 0
+
+
+class Death(NamedTuple):
+    cause: str
+    status: int | None  # negative for a signal; None if the process has not gone
+    stacks: str
+    from_outside: bool  # so that no request can have caused it
+
+
+class Child:
+    """The thread that makes it must outlast it: Linux kills the worker when that thread ends."""
+
+    def __init__(self, receive: Callable[[Message | None], None], command: Sequence[str] = WORKER) -> None:
+        with contextlib.ExitStack() as on_failure:
+            self._stacks = on_failure.enter_context(tempfile.TemporaryFile())
+            ours, theirs = map(on_failure.enter_context, socket.socketpair())
+            descriptors = theirs.fileno(), self._stacks.fileno()
+            self._process = subprocess.Popen(
+                [*command, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # out of the reach of a terminal's Ctrl-C
+            )
+            on_failure.pop_all()
+        theirs.close()
+        self._channel, self._kills, self._killed_at = Channel(ours, receive), _memory_kills(), -math.inf
+        self.send = self._channel.send
+        self._sampled_at, self._cpu_seconds, self._disk_bytes = time.monotonic(), 0.0, 0
+
+    def _memory_ran_out(self) -> bool:
+        """Lately, if this is called often."""
+        if (kills := _memory_kills()) != self._kills:
+            self._kills, self._killed_at = kills, time.monotonic()
+        return time.monotonic() < self._killed_at + DYING_SECONDS
+
+    def shows_life(self, *, computing: bool) -> bool:
+        """Whether it has used the disk since the last call; or, if `computing`, the CPU."""
+        if time.monotonic() < self._sampled_at + WINDOW_SECONDS:
+            return False
+        self._memory_ran_out()
+        self._sampled_at, cpu_seconds, disk_bytes = time.monotonic(), self._cpu_seconds, self._disk_bytes
+        with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):  # not every system counts these
+            self._cpu_seconds = sum((process := psutil.Process(self._process.pid)).cpu_times()[:4])
+            counts = process.io_counters()
+            self._disk_bytes = counts.read_bytes + counts.read_chars + counts.write_chars
+        busy = computing and self._cpu_seconds - cpu_seconds >= LEAST_CPU_SECONDS
+        return busy or self._disk_bytes - disk_bytes >= LEAST_DISK_BYTES
+
+    def end(self, cause: str = "", *, stalled: bool = False) -> Death:
+        """Kills what is left of it. With no `cause` known, its exit status gives one."""
+        out_of_memory = self._memory_ran_out()
+        if stalled:
+            self._process.send_signal(STACKS_SIGNAL)
+            self._process.send_signal(signal.SIGCONT)
+            time.sleep(STACKS_SECONDS)
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_SECONDS)
+        self._channel.close()
+        with self._stacks as file:
+            stacks = os.pread(file.fileno(), MAX_STACKS_BYTES, 0).decode(errors="replace")
+        status = self._process.returncode
+        if cause:
+            return Death(cause, status, stacks, False)
+        if status == -signal.SIGKILL and out_of_memory:
+            return Death("the system ran out of memory and killed it", status, stacks, False)
+        if status is not None and status < 0:
+            cause = f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+            return Death(cause, status, stacks, -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP))
+        return Death(f"it exited with status {status}", status, stacks, False)

@@ -1,0 +1,67 @@
+import random
+import stat
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import ds4jax
+from ds4jax import Ds4jaxError
+from ds4jax.memory import pages
+from tests.model_files import write_granite
+
+TOKENS = [5, 6, 7]
+
+
+@pytest.fixture
+def saved(tiny_engine, tmp_path):
+    (session := tiny_engine.session()).prefill(TOKENS)
+    session.save(tmp_path / "talk")
+    return tmp_path / "talk"
+
+
+def test_a_file_of_version_1_opens_without_a_prefill(tiny_engine):
+    session = tiny_engine.restore(Path(__file__).with_name("session_v1"))
+    assert session.tokens == TOKENS and session._state
+    np.testing.assert_allclose(session.decode(8), tiny_engine.logits([*TOKENS, 8])[-1], atol=1e-4)
+
+
+def test_a_file_is_private_and_an_empty_session_can_be_saved(tiny_engine, saved):
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o600
+    tiny_engine.session().save(saved)
+    assert tiny_engine.restore(saved).position == 0
+
+
+def test_another_layout_is_computed_again_from_the_tokens(tiny_engine, saved, monkeypatch):
+    monkeypatch.setattr(pages, "REVISION", pages.REVISION + 1)
+    session = tiny_engine.restore(saved)
+    assert session._state is None
+    np.testing.assert_allclose(session.decode(8), tiny_engine.logits([*TOKENS, 8])[-1], atol=1e-4)
+
+
+def test_a_file_is_bound_to_the_weights_and_must_fit(tiny_granite, saved, tmp_path):
+    with pytest.raises(Ds4jaxError, match="saved with another model"):
+        ds4jax.load(write_granite(tmp_path / "other", seed=2), context=128).restore(saved)
+    with pytest.raises(Ds4jaxError, match="3 tokens do not fit the context of 2"):
+        ds4jax.load(write_granite(tmp_path / "same", shards=2), context=2).restore(saved)
+
+
+def test_any_damage_is_refused_by_name(tiny_engine, saved):
+    rng, whole = random.Random(0), saved.read_bytes()
+    for place in [*range(0, 260, 2), *rng.sample(range(260, len(whole)), 20)]:
+        for damaged in (whole[:place], whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]):
+            saved.write_bytes(damaged)
+            with pytest.raises(Ds4jaxError, match=r"talk: (.*damaged|.*cut short|not a state|.*has version)"):
+                tiny_engine.restore(saved)
+
+
+def test_a_save_that_fails_leaves_the_old_file_and_the_session(tiny_engine, saved):
+    session, before = tiny_engine.restore(saved), saved.read_bytes()
+    for place, cause in ((saved.parent, "not a regular file"), (saved.parent / "no/such", "No such file")):
+        with pytest.raises(Ds4jaxError, match=cause):
+            session.save(place)
+    session._state = jax.tree.map(lambda x: x * np.nan if x.dtype == np.float32 else x, session._state)
+    with pytest.raises(Ds4jaxError, match="not finite"):
+        session.save(saved)
+    assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]

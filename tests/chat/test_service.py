@@ -1,0 +1,205 @@
+import contextlib
+import dataclasses
+import queue
+import threading
+
+import pytest
+
+from converters import Ds4jaxError
+from ds4jax.chat.requests import ChatRequest, Finish, Prefilling, Text, TooLong
+from ds4jax.messages import Busy, Finished, Progress, Token
+from ds4jax.runtime.sampler import SamplingParams
+from tests.chat.markup import TOOLS
+from tests.chat.scripted import shared_length
+
+USER = {"role": "user", "content": "U"}
+CALL = {"id": "a", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else {}
+
+
+def test_events_and_job(deepseek):
+    filters = SamplingParams(temperature=0, repetition_penalty=1.5, presence_penalty=1)
+    outcome = deepseek.ask("hm</think>hello", thinking=True, filters=filters, seed=7, max_tokens=384_000)
+    job = deepseek.job
+    assert job.prompt == deepseek.chat.render([USER], thinking=True)
+    assert (job.max_tokens, job.filters, job.seed, job.top_logprobs) == (4096 - 5, filters, 7, None)
+    assert outcome.events[:2] == [Prefilling(5, 0, 0), Prefilling(5, 5, 0)]
+    assert outcome.events[-2] == Text("hello")
+    assert outcome.finish[:2] == ("stop", (5, 0, 4, 3))
+    assert deepseek.service.count_tokens(ChatRequest([USER])) == 5
+
+
+def test_a_model_that_cannot_think_just_answers(ibm):
+    assert not ibm.service.can_think
+    assert ibm.ask("Hi.", thinking=True, thinking_budget=0).text == "Hi."
+
+
+@pytest.mark.parametrize("raw", ["hello<think>", [5, 0, 7]])
+def test_raw_prompt_has_no_markers_and_no_reasoning(deepseek, tokenizer, raw):
+    assert deepseek.ask("A</think>B", raw=raw, thinking=True).text == "A</think>B"
+    assert deepseek.job.prompt == (tokenizer.encode(raw) if isinstance(raw, str) else raw)
+
+
+def test_last_message_of_the_assistant_is_continued(deepseek, ibm):
+    messages = [USER, {"role": "assistant", "content": "It is"}]
+    for model, ending in ((deepseek, "U<｜Assistant｜></think>It is"), (ibm, "assistant<|end_of_role|>It is")):
+        assert model.ask(" so.", messages=messages, thinking=True).text == " so."
+        assert model.tokenizer.decode(model.job.prompt, special=True).endswith(ending)
+        model.ask("{}", messages=messages, schema={})
+        assert model.job.prompt == model.chat.render(messages, thinking=False)
+
+
+def test_no_tokens_need_no_job(deepseek):
+    outcome = deepseek.ask("A", max_tokens=0)
+    assert [type(event) for event in outcome.events] == [Prefilling, Finish]
+    assert outcome.finish[:2] == ("length", (5, 0, 0, 0)) and not deepseek.backend.jobs
+
+
+def test_boundaries_are_shared_with_likely_prompts(deepseek, ibm):
+    system, turn = {"role": "system", "content": "Be brief. 😀"}, {"role": "assistant", "tool_calls": [CALL]}
+    history = [system, USER, turn, {"role": "tool", "tool_call_id": "a", "content": "é😀 noon."}]
+    for model in (deepseek, ibm):
+        model.ask(messages=[*history, {"role": "user", "content": "Last."}], tools=TOOLS, thinking=True)
+        prompt, boundaries = model.job.prompt, model.job.boundaries
+        assert len(boundaries) == 2 + model.chat.can_think
+        others = ([system, {"role": "user", "content": "Other."}], [*history, {"role": "user", "content": "Edited."}])
+        for boundary, messages in zip(boundaries, others, strict=False):
+            other = model.chat.render(messages, thinking=True, tools=TOOLS)
+            assert 0 <= shared_length(prompt, other) - boundary <= 1
+
+
+def test_prompt_must_leave_room(deepseek):
+    deepseek.ask("AB", raw="x" * 4095)
+    assert deepseek.job.max_tokens == 1
+    with pytest.raises(TooLong) as refusal:
+        deepseek.ask(raw="x" * 4096)
+    assert (refusal.value.prompt_tokens, refusal.value.context) == (4096, 4096)
+    assert deepseek.service.count_tokens(ChatRequest(raw="x" * 40_000)) == 40_000
+
+
+def test_hopeless_prompt_is_refused_after_little_tokenising(deepseek, tokenizer, monkeypatch):
+    seen, encode = [], tokenizer._encode_plain
+    monkeypatch.setattr(tokenizer, "_encode_plain", lambda text: seen.append(len(text)) or encode(text))
+    request = ChatRequest([{"role": "user", "content": "x y " * 5_000_000}])
+    with pytest.raises(TooLong) as refusal:
+        deepseek.service.start(request, print)
+    assert refusal.value.prompt_tokens == 20_000_000
+    with pytest.raises(Ds4jaxError, match="characters"):
+        deepseek.service.count_tokens(request)
+    assert sum(seen) < 20_000
+
+
+def test_long_prompt_of_few_tokens_is_served(ibm):
+    assert ibm.ask("A", raw=" " * 50_000).text == "A"
+
+
+def test_busy_failed_and_cancelled(deepseek):
+    finish = deepseek.ask(RuntimeError("the logits are not finite")).finish
+    assert (finish.reason, finish.error) == ("failed", "the logits are not finite")
+
+    deepseek.backend.answers[0], deepseek.backend.token_seconds, deepseek.backend.capacity = "A", 60, 1
+    events = queue.SimpleQueue()
+    cancel = deepseek.service.start(ChatRequest([USER]), events.put)
+    with pytest.raises(Busy):
+        deepseek.ask()
+    cancel()
+    assert [events.get(timeout=60) for _ in range(3)][-1].reason == "cancelled"
+
+
+def test_stop_string_that_comes_before_submit_returns_still_cancels(deepseek, tokenizer):
+    def submit(job, report):
+        for item in (Progress(0, 0), *map(Token, tokenizer.encode("A.B"))):
+            report(item)
+        return lambda: report(Finished("cancelled"))
+
+    deepseek.backend.submit = submit
+    outcome = deepseek.ask(stop=["."])
+    assert (outcome.text, outcome.finish.reason) == ("A", "stop")
+
+
+def test_listener_that_raises_does_not_reach_the_scheduler(deepseek):
+    def emit(event):
+        if isinstance(event, Text):
+            raise ValueError("gone")
+        events.put(event)
+
+    deepseek.backend.answers[0], events = "AB", queue.SimpleQueue()
+    deepseek.service.start(ChatRequest([USER], thinking=False), emit)
+    finish = [events.get(timeout=60) for _ in range(3)][-1]
+    assert (finish.reason, finish.error) == ("failed", "ValueError: gone")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": "9" * 10_000}, "max_tokens"),
+        ({"thinking_budget": 1.5}, "thinking_budget"),
+        ({"thinking": 1}, "true or false"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"effort": "medium"}, "effort"),
+        ({"seed": 2**64}, "seed"),
+        ({"filters": SamplingParams(top_p=2)}, "top_p"),
+        ({"filters": SamplingParams(temperature=10**400)}, "temperature must be"),
+        ({"stop": ["a"] * 65}, "limit is 64"),
+        ({"stop": ["a" * 257]}, "at most 256"),
+        ({"stop": [""]}, "empty"),
+        ({"tools": [{"name": "a"}] * 1025}, "limit is 1,024"),
+        ({"tools": [{"name": "a"}] * 2}, "two tools"),
+        ({"tools": [{"name": 'a"b'}]}, "no quote"),
+        ({"tools": [{"name": "a", "parameters": nested(70)}]}, "nested"),
+        ({"tools": [{"name": "a", "parameters": {"\ud800": 1}}]}, "surrogate"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS, "tool_choice": "required", "tool_name": "other"}, "not declared"),
+        ({"tools": TOOLS, "tool_name": "clock"}, "only if"),
+        ({"schema": {"maximum": float("inf")}}, "inf"),
+        ({"raw": ""}, "empty"),
+        ({"raw": [1, True]}, "token ids"),
+        ({"raw": [10**6]}, "outside the vocabulary"),
+        ({"raw": "A", "messages": [USER]}, "no messages or tools"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]}, "JSON"),
+    ],
+)
+def test_bad_field_gets_one_short_line(deepseek, fields, cause):
+    with pytest.raises(Ds4jaxError, match=cause) as refusal:
+        deepseek.ask(**fields)
+    assert len(str(refusal.value)) <= 300 and "\n" not in str(refusal.value) and not deepseek.backend.jobs
+
+
+def variants(value, junk):
+    """Yields `value` with each of its parts in turn replaced by `junk`."""
+    yield junk
+    for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ():
+        for variant in variants(value[key], junk):
+            (copy := value.copy())[key] = variant
+            yield copy
+
+
+@pytest.mark.parametrize("junk", [None, True, -1, 10**400, float("nan"), "", "\udc00", [], [[]], {}, {"a": None}])
+def test_any_json_anywhere_is_answered_or_refused(deepseek, ibm, junk):
+    turn = {"role": "assistant", "content": "A", "reasoning_content": "R", "tool_calls": [CALL]}
+    messages = [USER, turn, {"role": "tool", "content": "T", "tool_call_id": "a"}]
+    tools = [{"name": "clock", "description": "D", "parameters": {"type": "object"}}]
+    good = vars(ChatRequest(messages, tools=tools, stop=["S"], schema={"type": "null"}, max_tokens=3))
+    changes = [{name: variant} for name, value in good.items() for variant in variants(value, junk)]
+    changes += [{"filters": SamplingParams(**{field.name: junk})} for field in dataclasses.fields(SamplingParams)]
+    changes += [{"raw": raw, "messages": [], "tools": []} for raw in variants([1], junk)]
+    for model in (deepseek, ibm):
+        for change in changes:
+            with contextlib.suppress(Ds4jaxError):
+                assert model.ask("null", **good | change).finish.reason in ("stop", "length")
+
+
+def test_clients_at_once_get_their_own_answers(deepseek, tokenizer):
+    def client(i):
+        messages = [USER, {"role": "assistant", "content": "A"}, {"role": "user", "content": str(i)}]
+        texts[i] = deepseek.ask(lambda job: job.prompt[-3:-2], messages=messages, schema={"type": "integer"}).text
+
+    texts, threads = {}, [threading.Thread(target=client, args=[i]) for i in range(8)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert texts == {i: str(i) for i in range(8)}

@@ -1,0 +1,203 @@
+"""The faults that `plant` puts in the kernels, one at a time."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.reliability import mixer_mutants as mixer_plantings
+
+KERNELS = Path(__file__).parents[2] / "pallas_kernels"
+
+
+class Mutant(NamedTuple):
+    name: str
+    file: str  # in `KERNELS`
+    tests: str  # an operation; after a space, part of the name of the tests to try first
+    right: str  # occurs once in the file
+    wrong: str
+
+    def planted(self) -> str:
+        source = (KERNELS / self.file).read_text()
+        if (count := source.count(self.right)) != 1:
+            raise ValueError(f"{self.name}: {self.right!r} occurs {count} times in {self.file}")
+        return source.replace(self.right, self.wrong)
+
+
+_OFF_BY_ONE = {
+    "attention/gpu.py": [
+        ("window one too long", "attention wraps", "position + 1, window)", "position + 1, window + 1)"),
+        ("one key too many", "attention", "+ first < count", "+ first <= count"),
+        ("ring wraps early", "attention", "index > slot", "index >= slot"),
+        ("tile of one row lost", "attention", "row_count + TILE_KEYS - 1", "row_count + TILE_KEYS - 2"),
+        ("one head too many", "attention", "wanted_heads < heads", "wanted_heads <= heads"),
+        ("combine: one run too many", "attention wraps", "mask=wanted < width", "mask=wanted <= width"),
+    ],
+    "caches/gpu.py": [
+        ("norm: one run too many", "caches", "RUN), wanted < width", "RUN), wanted <= width"),
+        ("key: position 0 lost", "caches [8-4", "pl.when(position >= 0)(", "pl.when(position > 0)("),
+        ("compress: member at 0 lost", "caches", "back <= position", "back < position"),
+        ("compress: ring wraps early", "caches", "back > slot", "back >= slot"),
+        ("compress: one row too many", "caches", "position < capacity * ratio", "position < (capacity + 1) * ratio"),
+    ],
+    "delta/decode_gpu.py": [
+        ("one pending token lost", "delta decode", "pl.when(kept > 0)", "pl.when(kept > 1)"),
+        ("ring wraps late", "delta decode", "rows >= size", "rows > size"),
+        ("history written twice", "delta decode", "head) < key_heads", "head) <= key_heads"),
+    ],
+    "delta/prefill_gpu.py": [("span of one token lost", "delta prefill", "+ SPAN - 1, SPAN)", "+ SPAN - 2, SPAN)")],
+    "delta/spans_gpu.py": [
+        ("one gate too many", "delta prefill", "lane + first < length", "lane + first <= length"),
+        ("a token decays itself", "delta prefill", "lane < rows", "lane <= rows"),
+    ],
+    "delta/vectors_gpu.py": [("half a vector's length", "delta decode", "(1, 2, 4, 8, 16)", "(1, 2, 4, 8)")],
+    "hyper/gpu.py": [
+        ("one mix too many", "hyper batch", "projected.shape[-1] - 1", "projected.shape[-1]"),
+        ("one iteration too few", "hyper", "fori_loop(1, config", "fori_loop(2, config"),
+    ],
+    "indexer/gpu.py": [
+        ("one score too many", "indexer", "places < count", "places <= count"),
+        ("one head too many", "indexer", "wanted_heads < heads", "wanted_heads <= heads"),
+    ],
+    "indexer/top_gpu.py": [
+        ("one row too many", "indexer top_rows", "where(places < count", "where(places <= count"),
+        ("one tie too many", "indexer top_rows", "ties_before < ties_wanted", "ties_before <= ties_wanted"),
+        ("exactly top rows lost", "indexer top_rows", "count <= top", "count < top"),
+    ],
+    "matmul/decoders.py": [
+        ("BF16: mask", "matmul [1-BF16", "_floats(4, lambda words: words)", "_floats(4, lambda w: w & 0x7FFFFFFF)"),
+        ("F16: shift", "matmul [1-F16", "half_to_float(words >> 16)", "half_to_float(words >> 15)"),
+        ("F32: index", "matmul [1-F32", "values[..., 1::2])", "values[..., [1, 3, 5, 6]])"),
+        ("Q8_0: mask", "matmul [1-Q8_0", "0x007F007F", "0x007F007E"),
+        ("Q2_K: mask", "matmul [1-Q2_K", "(scale >> 4) & 15", "(scale >> 4) & 14"),
+        ("Q4_K: mask", "matmul [1-Q4_K", "8 * plane) & 63", "8 * plane) & 62"),
+    ],
+    "matmul/decoder.py": [("a share's last byte", "matmul [1-MXFP4", "member) & 3)", "member) & 2)")],
+    "matmul/integer_decoders.py": [
+        ("Q2_0: centre", "matmul [1-Q2_0", "0xC110", "0xC100"),
+        ("Q4_0: centre", "matmul [1-Q4_0", "_NIBBLES, 8, simt", "_NIBBLES, 7, simt"),
+        ("Q4_1: shift", "matmul [1-Q4_1", "factors >> 16", "factors >> 17"),
+        ("Q5_0: mask", "matmul [1-Q5_0", "16, 4)) & 15", "16, 4)) & 14"),
+        ("Q3_K: scale's centre", "matmul [1-Q3_K", "plane, 32)", "plane, 31)"),
+        ("Q5_K: bound", "matmul [1-Q5_K", "member < 2", "member <= 2"),
+        ("Q6_K: centre", "matmul [1-Q6_K", "2), 32, step", "2), 31, step"),
+    ],
+    "matmul/codebook_decoders.py": [
+        ("IQ2_XXS: mask", "matmul [1-IQ2_XXS", "piece) & 255)", "piece) & 254)"),
+        ("IQ2_XS: mask", "matmul [1-IQ2_XS", "both & 511", "both & 510"),
+        ("IQ2_S: high bits", "matmul [1-IQ2_S", "0x300", "0x100"),
+        ("IQ3_XXS: mask", "matmul [1-IQ3_XXS", "7 * i) & 127", "7 * i) & 126"),
+        ("IQ3_S: shift", "matmul [1-IQ3_S", "high = (high << 8)", "high = (high << 7)"),
+        ("IQ4_NL: mask", "matmul [1-IQ4_NL", "0x77777777", "0x77777776"),
+        ("IQ4_XS: scale's centre", "matmul [1-IQ4_XS", "15) - 32", "15) - 31"),
+        ("MXFP4: exponent", "matmul [1-MXFP4", "255) - 1, 0", "255) - 2, 0"),
+    ],
+    "matmul/gpu.py": [("one token too many", "matmul edges", "tokens - first, size", "tokens - first + 1, size")],
+    "matmul/byte_decoders.py": [
+        ("Q2_K: a mask in bytes", "moe [1-IQ2", "0x003C003C", "0x003C0038"),
+        ("Q4_K: a scale in bytes", "matmul bytes[Q4_K", "[1, 256]", "[1, 255]"),
+        ("Q5_K: a fifth bit in bytes", "matmul bytes[Q5_K", "0x10101010", "0x10101000"),
+        ("Q6_K: a centre in bytes", "matmul bytes[Q6_K", "1, -128)", "1, -127)"),
+    ],
+    "matmul/byte_codebooks.py": [
+        ("IQ2_XXS: a level in bytes", "moe [1-IQ2", "0xD5E7F8", "0xD5E6F8"),
+        ("IQ2_XS: a mask in bytes", "matmul bytes[IQ2_XS", "0x7FC", "0x7F8"),
+        ("IQ2_S: high bits in bytes", "matmul bytes[IQ2_S", "& 0xC00", "& 0x400"),
+        ("IQ3_XXS: negation in bytes", "matmul bytes[IQ3_XXS", "* 0x01010101", "* 0x02010101"),
+        ("IQ3_S: negation in bytes", "matmul bytes[IQ3_S", "0xFEFEFEFE", "0xFEFEFEFF"),
+        ("IQ4_XS: a centre in bytes", "matmul bytes[IQ4_XS", "15) - 32", "15) - 31"),
+    ],
+    "matmul/in_bytes.py": [
+        ("inputs staged past the row", "moe [1-IQ2", "passes, steps - 1)", "passes, steps)"),
+        ("the largest input overflows", "moe [1-IQ2", "127 * 256", "128 * 256"),
+    ],
+    "matmul/matvec.py": [
+        ("one step too many", "matmul [1-Q2_K", "step + first_step < steps", "step + first_step <= steps"),
+        ("inputs staged past the row", "matmul many_rows", "columns - PIECE)", "columns)"),
+        ("one token too many", "matmul [1-", "(places < tile.size)", "(places <= tile.size)"),
+    ],
+    "matmul/partial.py": [("one split too few", "router", "np.arange(self.splits)", "np.arange(self.splits - 1)")],
+    "matmul/product.py": [("one row too many", "matmul [1-", "self.matrix.rows - 1", "self.matrix.rows")],
+    "matmul/tiled.py": [
+        ("one chunk too many", "matmul [9-Q8", "chunk + 1 < chunks", "chunk + 1 <= chunks"),
+        ("one token too many", "matmul groups", "mask=places < tile.size", "mask=places <= tile.size"),
+        ("a full tile lost", "moe one_expert", "tile.size <= most", "tile.size < most"),
+    ],
+    "moe/gpu.py": [("slot 0 skipped", "moe skipped", "slot >= 0", "slot > 0")],
+    "moe/grouping.py": [("one tile too few", "moe most_tiles", "tile + experts)", "tile + experts - 1)")],
+    "paging/fetch_gpu.py": [
+        ("one run too many", "paging fetch", "mask=columns < words", "mask=columns <= words"),
+        ("a guess of key 0 uncounted", "paging fetch", "guess >= 0", "guess > 0"),
+        ("ahead: key 0 skipped", "paging ahead", "key >= 0", "key > 0"),
+    ],
+    "paging/place_gpu.py": [
+        ("slot 0 taken for a miss", "paging place", "(slots < 0)", "(slots <= 0)"),
+        ("key 0 never evicted", "paging evicted", "evicted >= 0", "evicted > 0"),
+        ("one expert too many", "paging place", "mask=mine < experts", "mask=mine <= experts"),
+    ],
+    "rotary/gpu.py": [("first run not turned", "attention wraps", "first >= 0", "first > 0")],
+    "router/gpu.py": [
+        ("one expert too many", "router", "experts < count", "experts <= count"),
+        ("one token too many", "router", "wanted < tokens", "wanted <= tokens"),
+        ("table: last token lost", "router table", "vocab - 1", "vocab - 2"),
+    ],
+    "rows/gpu.py": [
+        ("load: scale's index", "attention 8_bit", "(column + pieces) >> _BLOCK", "(column + pieces + 8) >> _BLOCK"),
+        ("store: peak of half a block", "caches True", "_BLOCK_BITS - 2", "_BLOCK_BITS - 3"),
+    ],
+    **mixer_plantings.OFF_BY_ONE,
+    "sparse/gather_gpu.py": [
+        ("one key too many", "sparse split", "TILE_KEYS < count", "TILE_KEYS <= count"),
+        ("one entry too many from a block", "sparse split", "entries < in_blocks", "entries <= in_blocks"),
+        ("last tile not fetched", "sparse whole", "lap + 1 < laps", "lap + 2 < laps"),
+        ("first late position lost", "sparse masked", "position >= reach", "position > reach"),
+    ],
+    "sparse/masked_gpu.py": [
+        ("one key too many", "sparse masked", "> np.arange(float", ">= np.arange(float"),
+        ("tile of one key not staged", "sparse masked", "TILE_KEYS <= last", "TILE_KEYS < last"),
+        ("one head too many", "sparse masked", "real = wanted <", "real = wanted <="),
+    ],
+    "sparse/records_gpu.py": [
+        ("one token too many stored", "records store", "step < length", "step <= length"),
+        ("one run too many", "records stage", "starts < _words(ref)", "starts <= _words(ref)"),
+    ],
+    "sparse/scores_gpu.py": [("one run too many", "sparse scores", "places < count", "places <= count")],
+    "sparse/update_gpu.py": [
+        ("one run too many turned", "sparse update", "near < 2 * half", "near <= 2 * half"),
+        ("block pooled early", "sparse update", "0] < length", "0] <= length"),
+        ("one block too many", "sparse update", "index < capacity", "index <= capacity"),
+        ("first raw key lost", "sparse update", "last_steps >= 0", "last_steps > 0"),
+    ],
+}  # fmt: skip
+OFF_BY_ONE = [Mutant(name, file, *rest) for file, rows in _OFF_BY_ONE.items() for name, *rest in rows]
+
+_WAIT = re.compile(r"^ +(?:simt\.)?((?:barrier|await_copies)\(\))", re.MULTILINE)
+_WAITING = {
+    "attention/gpu.py": "attention prefill",
+    "delta/decode_gpu.py": "delta decode",
+    "delta/prefill_gpu.py": "delta prefill",
+    "delta/spans_gpu.py": "delta prefill",
+    "indexer/top_gpu.py": "indexer top_rows",
+    "matmul/in_bytes.py": "moe [1-IQ2",
+    "matmul/matvec.py": "matmul [1-IQ2",
+    "matmul/tiled.py": "matmul [9-Q8",
+    "paging/place_gpu.py": "paging place",
+    "simt/collective.py": "hyper",
+    **mixer_plantings.WAITING,
+    "sparse/gather_gpu.py": "sparse whole",
+    "sparse/masked_gpu.py": "sparse masked",
+    "sparse/update_gpu.py": "sparse update",
+}
+
+
+def missing_waits() -> list[Mutant]:
+    """Each call of `barrier` or `await_copies` taken out; and each of the second left as a mere barrier."""
+    mutants = []
+    for path in sorted(KERNELS.rglob("*.py")):
+        file, source = path.relative_to(KERNELS).as_posix(), path.read_text()
+        for call in _WAIT.finditer(source):
+            before, line = source[: call.start()], source.count("\n", 0, call.start()) + 1
+            for stand_in in ["pass"] + ["simt.barrier()"] * ("await" in call[1]):
+                name = f"line {line}: {call[1]} → {stand_in}"
+                wrong = call[0].replace(call[0].strip(), stand_in)
+                mutants.append(Mutant(name, file, _WAITING[file], before + call[0], before + wrong))
+    return mutants

@@ -1,0 +1,162 @@
+import errno
+import os
+import random
+import stat
+
+import pytest
+
+from ds4jax import Ds4jaxError
+from ds4jax.memory.pages import PAGE_TOKENS, NotFinite
+from ds4jax.scheduler import stores
+from ds4jax.scheduler.block_hashes import BlockHashes, digest
+from ds4jax.scheduler.prefix_cache import PrefixCache
+
+PART_BYTES = 100_000
+SYSTEM = [7] * (2 * PAGE_TOKENS + 5)
+
+
+class EqualParts:
+    def size_bytes(self, part, length):
+        return PART_BYTES
+
+
+def hashes(tokens, model=b""):
+    return BlockHashes(digest(model), [*tokens, 0])
+
+
+def content(name):
+    return name.key.encode().ljust(PART_BYTES)
+
+
+def save(cache, tokens, shared=0, awaited=()):
+    parts = hashes(tokens).parts(len(tokens))
+    cache.put(hashes(tokens), len(tokens), lambda part: content(parts[part]), shared=shared, awaited=awaited)
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    """Opens the cache anew, with room for so many parts."""
+    opened = []
+
+    def reopen(parts=100):
+        while opened:
+            opened.pop().close()
+        opened.append(PrefixCache(EqualParts(), ram_bytes=0, folder=tmp_path / "kv", disk_bytes=parts * 105_000))
+        return opened[0]
+
+    yield reopen
+    opened[0].close()
+
+
+def test_the_longest_prefix_is_found_after_a_restart_and_only_by_its_model(on_disk, tmp_path):
+    cache, tokens = on_disk(), list(range(700))
+    for length in (40, PAGE_TOKENS, 300, 700):
+        save(cache, tokens[:length])
+    cache = on_disk()
+
+    asked = [39, 40, 255, 256, 299, 300, 699, 700]
+    assert [cache.longest(hashes([*tokens[:n], 9999])) for n in asked] == [0, 40, 40, 256, 256, 300, 300, 700]
+    assert cache.longest(BlockHashes(digest(b""), tokens)) == 300  # a token must be left to feed
+    assert cache.longest(hashes([1, *tokens[1:]])) == cache.longest(hashes(tokens, model=b"other")) == 0
+    assert all(cache.get(name, 0, 700) == content(name) for name in hashes(tokens).parts(700))
+    files = [tmp_path / "kv", *(tmp_path / "kv").iterdir()]
+    assert len(files) == 2 + 4 + 2  # with the lock: four tips share two pages
+    assert not any(stat.S_IMODE(file.stat().st_mode) & 0o077 for file in files)
+
+
+def test_two_conversations_that_alternate_in_a_full_cache_keep_their_places_and_the_system_prompt(on_disk):
+    cache, talks = on_disk(parts=7), [[*SYSTEM, 1], [*SYSTEM, 2]]
+    save(cache, SYSTEM, shared=len(SYSTEM))
+    for turn in range(12):
+        talk = talks[turn % 2]
+        assert cache.longest(hashes(talk)) == (len(talk) if turn > 1 else len(SYSTEM))
+        for _ in range(3):
+            talk += [turn] * 10
+            save(cache, talk, shared=len(SYSTEM))
+        assert cache.longest(hashes(talk)) == len(talk)
+        assert cache.longest(hashes([*SYSTEM, 3])) == len(SYSTEM)
+
+
+def test_a_snapshot_is_skipped_rather_than_evict_what_a_request_waits_for(on_disk):
+    cache, old, new = on_disk(parts=3), [1] * 300, [2] * 300
+    save(cache, old)
+    save(cache, new, awaited=[hashes(old)])
+    assert (cache.longest(hashes(old)), cache.longest(hashes(new))) == (300, 0)
+    save(cache, [3] * 1000)  # could never fit
+    assert cache.longest(hashes(old)) == 300
+    save(cache, new)
+    assert (cache.longest(hashes(old)), cache.longest(hashes(new))) == (0, 300)
+
+
+def test_random_use_keeps_within_the_budget_and_every_snapshot_whole(on_disk, tmp_path):
+    rng, cache, talks = random.Random(0), on_disk(parts=12), [[]]
+    for step in range(150):
+        base = rng.choice(talks)
+        talks.append(base[: rng.choice([len(base), rng.randint(0, 600)])] + [step] * rng.randint(1, 300))
+        save(cache, talks[-1])
+        if step % 10 == 0:
+            cache.discard(hashes(rng.choice(talks)))
+        if step % 30 == 0:
+            cache = on_disk(parts=12)
+            assert sum(file.stat().st_size for file in (tmp_path / "kv").iterdir()) <= 12 * 105_000
+        asked = hashes(rng.choice(talks[-5:]))
+        if length := cache.longest(asked):
+            assert all(cache.get(name, 0, length) == content(name) for name in asked.parts(length))
+    cache = on_disk(parts=0)
+    cache = on_disk()
+    assert os.listdir(tmp_path / "kv") == [".lock"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda page, tip: page.write_bytes(page.read_bytes()[:-1] + b"x"),
+        lambda page, tip: os.truncate(page, 50),
+        lambda page, tip: page.write_bytes(tip.read_bytes()),
+        lambda page, tip: page.unlink(),
+    ],
+)
+def test_a_damaged_page_is_dropped_with_what_rests_on_it(on_disk, tmp_path, damage):
+    tokens = [1] * 300
+    save(cache := on_disk(), tokens[:50])
+    save(cache, tokens)
+    page, tip = (tmp_path / "kv" / "-".join(map(str, name[:3])) for name in hashes(tokens).parts(300))
+    page.with_name(f"{page.name[:32]}-{page.name[:32]}-256.page").touch()  # its own parent
+    cache = on_disk()
+    damage(page.with_suffix(".page"), tip.with_suffix(".tip"))
+    with pytest.warns(UserWarning, match="dropped from the prefix cache"):
+        assert cache.get(hashes(tokens).parts(300)[0], 0, 300) is None
+    assert cache.longest(hashes(tokens)) == 50
+
+
+def test_a_state_that_is_not_finite_leaves_nothing(on_disk):
+    def read(part):
+        if part == 2:
+            raise NotFinite
+        return bytes(PART_BYTES)
+
+    (cache := on_disk()).put(hashes([1] * 600), 600, read, shared=0, awaited=())
+    assert cache.tiers["disk"].used_bytes == 0
+
+
+def test_a_full_disk_costs_one_warning_and_no_half_written_file(on_disk, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.warns(UserWarning, match="No space left") as warned:
+        save(on_disk(), [1] * 600)
+        on_disk()
+    assert len(warned) == 1 and os.listdir(tmp_path / "kv") == [".lock"]
+
+
+def test_the_folder_is_one_process_s_and_others_files_stay(on_disk, tmp_path):
+    on_disk()
+    with pytest.raises(Ds4jaxError, match="another process is using it"):
+        stores.Folder(tmp_path / "kv")
+    (tmp_path / "kv/notes.partial").write_text("mine")
+    (tmp_path / f"kv/.{'a' * 32}-{'b' * 32}-40.tip.0123abcd.partial").write_text("left by a kill")
+    on_disk(parts=0)
+    assert sorted(os.listdir(tmp_path / "kv")) == [".lock", "notes.partial"]
+    with pytest.raises(Ds4jaxError, match="cannot be kept here"):
+        stores.Folder(tmp_path / "kv/notes.partial")
