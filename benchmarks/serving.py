@@ -19,7 +19,7 @@ import numpy as np
 
 import ds4jax
 from ds4jax.messages import MAX_TOP_LOGPROBS, Finished, Job, Progress, Report, Token
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 from ds4jax.scheduler.scheduler import Scheduler
 
 CACHE_BYTES = 8 << 30

@@ -1,9 +1,11 @@
 """Refusing bad arguments at once, by name."""
 
+import itertools
 import math
 import numbers
 import os
 import re
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from converters import Ds4jaxError
+from pallas_kernels import KERNELS
 
 MAX_CHUNK = 32768
 MAX_PARALLEL = 32
@@ -72,7 +75,7 @@ def parallel_setting(name: str, value: Any) -> int | None:
     return int(text)
 
 
-def budget_bytes(name: str, value: Any, expert_bytes: float) -> int | None:
+def budget_bytes(name: str, value: Any, expert_bytes: float = 1) -> int | None:
     """Reads "auto" as None, a size such as "12GiB", or a count of experts."""
     text = str(value).strip().lower()
     if text == "auto":
@@ -96,3 +99,46 @@ def token_ids(tokens: Any, vocab: int) -> Int32[np.ndarray, " tokens"]:
     if (outside := ids[(ids < 0) | (ids >= vocab)]).size:
         raise Ds4jaxError(f"token {outside[0]} is outside the vocabulary of {vocab:,}")
     return ids.astype(np.int32)
+
+
+def split_setting(name: str, value: Any) -> tuple[int, ...] | None:
+    """The first layer of each card but the first: none for None. Reads "auto" as None."""
+    if value is None:
+        return ()
+    text = ",".join(map(repr, value)) if isinstance(value, list | tuple) else str(value).strip().lower()
+    if text == "auto":
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}( ?, ?[0-9]{1,9})*", text):
+        raise Ds4jaxError(f"{name} must be 'auto', a layer's number, or several such as '16,32'; not {value!r}")
+    starts = tuple(map(int, text.split(",")))
+    if any(start >= end for start, end in itertools.pairwise((0, *starts))):
+        raise Ds4jaxError(f"{name} {text} leaves a card with no layer: the numbers must rise, from 1 or more")
+    return starts
+
+
+def kernels_off(name: str, value: Any) -> frozenset[str]:
+    """Reads "all", "none", those to turn off as in "-attention,-moe", or the only ones to use as in "matmul,moe"."""
+    words = [word.strip() for word in value.lower().split(",")] if isinstance(value, str) else [""]
+    if words in (["all"], ["none"]):
+        return frozenset(KERNELS if words == ["none"] else ())
+    if {*words} <= {*KERNELS}:
+        return frozenset(KERNELS) - {*words}
+    if {*words} <= {f"-{kernel}" for kernel in KERNELS}:
+        return frozenset(word[1:] for word in words)
+    raise Ds4jaxError(
+        f"{name} must be 'all', 'none', or a list such as '-attention,-moe' from {', '.join(KERNELS)}; not {value!r}"
+    )
+
+
+def address(name: str, value: str) -> None:
+    if not (match := re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", value, re.ASCII)) or not 0 < int(match[1]) < 65536:
+        raise Ds4jaxError(f"{name} must be a host and a port, such as node1:7100, not {value!r}")
+
+
+def boolean(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise Ds4jaxError(f"{name} must be True or False, not {value!r}")
+
+
+def checked_seed(seed: int | None) -> int:
+    return secrets.randbits(64) if seed is None else whole("seed", seed, -(2**63), 2**64 - 1) % 2**64

@@ -1,15 +1,16 @@
-"""What the scheduler is asked, and what it reports. All of it is in tokens, never text."""
+"""What a scheduler is asked, and what it reports. All of it is in tokens, and can pass between processes."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
-from jaxtyping import Bool, UInt8
+from jaxtyping import UInt8
 
 from converters import Ds4jaxError
-from ds4jax.checks import token_ids
-from ds4jax.runtime.sampler import SamplingParams, checked_seed
+from ds4jax.checks import checked_seed, token_ids
+from ds4jax.options import SamplingParams
 
 MAX_TOP_LOGPROBS = 20
 ON_DISK, IN_RAM, ON_DEVICE = range(3)
@@ -19,49 +20,75 @@ class Busy(Ds4jaxError):
     """The queue is full."""
 
 
-class Leeway(NamedTuple):
-    """What may be drawn before the guide is asked again. A mask costs a trip to the host for its one token."""
-
-    allowed: Bool[np.ndarray, " vocab"] | None = None  # never all false; the model's logits may be more, and are barred
-    tokens: int | None = None  # without a mask: at most this many. 0 is for a guide that does not know yet
-    until: int | None = None  # and none past this token
+def error_text(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0]
+    return line if isinstance(error, Ds4jaxError) else f"{type(error).__name__}: {line}"
 
 
-class Guide(Protocol):
-    """Restricts an answer as it is drawn. It is called on the scheduler's thread."""
-
-    def leeway(self) -> Leeway: ...
-
-    def push(self, token: int) -> None:
-        """Every token drawn, in order, but for the one that ends the turn."""
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    prompt: Sequence[int]  # at least one token, and fewer than the context
+class CacheOptions(Message, frozen=True):
+    """The prefix cache's budgets, and its place on disk."""
+
+    ram_bytes: int | None = None
+    folder: str | None = None
+    disk_bytes: int = 0
+
+
+class Constraint(Message, frozen=True):
+    """Reasoning is free, within its budget. Then the grammar rules; or, if it `waits`, from the first call on."""
+
+    grammar: str | None = None  # in llguidance's Lark
+    waits: bool = False
+    end_of_reasoning: int | None = None  # the token, if the answer begins with reasoning
+    budget: int | None = None
+
+
+class Request(Message, frozen=True):
+    prompt: list[int]  # at least one token, and fewer than the context
     max_tokens: int  # at least one; with the prompt, at most the context
-    boundaries: Sequence[int] = ()  # ascending lengths of the prompt that other prompts are likely to begin with
-    filters: SamplingParams = dataclasses.field(default_factory=SamplingParams)
+    boundaries: list[int] = []  # ascending lengths of the prompt that other prompts are likely to begin with
+    sampling: SamplingParams = SamplingParams()
     seed: int | None = None
     top_logprobs: int | None = None  # None asks for no probabilities, and 0 for the drawn token's alone
-    guide: Guide | None = None
-    answered: Sequence[int] = ()  # drawn elsewhere with this seed. They count in `max_tokens`, and the guide has them
-    on_chunk: Callable[[int, int, int], None] | None = None  # before each one: its position, length and padded size
+    constraint: Constraint | None = None
+    logit_bias: dict[int, float] = {}
+    forced_acceptance: float | None = None  # for benchmarks: the chance that a draft counts as right, whatever it is
+    answered: list[int] = []  # drawn elsewhere with this seed. They count in `max_tokens`
 
-    def checked(self, *, vocab: int, context: int) -> "Job":
+    def checked(self, *, vocab: int, context: int) -> "Request":
         """With a seed, if it had none."""
         prompt = token_ids(self.prompt, vocab).tolist()
         if not len(self.answered) < self.max_tokens <= context - len(prompt):
             raise Ds4jaxError(f"{len(prompt):,} tokens and {self.max_tokens:,} more do not fit {context:,}")
-        return dataclasses.replace(self, prompt=prompt, filters=self.filters.checked(), seed=checked_seed(self.seed))
+        return msgspec.structs.replace(
+            self, prompt=prompt, sampling=self.sampling.checked(), seed=checked_seed(self.seed)
+        )
 
 
-class Token(NamedTuple):
-    """A token of the answer, or the one that ends it. Probabilities are the model's own, before filters and guide."""
+class Progress(Message, frozen=True):
+    """When the prefill starts, and after each chunk: so at least once before the first token."""
+
+    done: int  # tokens of the prompt and `answered`, with those that were cached
+    cached: int
+
+
+class Chunk(Message, frozen=True):
+    """Before it is computed, so that a fault's report can name it."""
+
+    position: int
+    length: int
+    size: int  # with padding
+
+
+class Token(Message, frozen=True):
+    """Of the answer, or the one that ends it. Probabilities are the model's own, before bias, grammar and sampling."""
 
     token: int
     logprob: float | None = None
-    top: Sequence[tuple[int, float]] = ()
+    top: tuple[tuple[int, float], ...] = ()
 
 
 class Timings(NamedTuple):
@@ -70,58 +97,59 @@ class Timings(NamedTuple):
     decode_seconds: float = 0.0
 
 
-class Progress(NamedTuple):
-    """When the prefill starts, and after each chunk: so at least once before the first token."""
-
-    done: int  # tokens of the prompt and `answered`, with those that were cached
-    cached: int
-
-
-class Finished(NamedTuple):
-    """A job's last report, whatever happens."""
+class Finished(Message, frozen=True):
+    """A request's last report, whatever happens."""
 
     reason: Literal["stop", "length", "cancelled", "failed"]
     timings: Timings = Timings()
     error: str = ""
+    drafted: int = 0
+    accepted: int = 0
 
 
-type Report = Progress | Token | Finished
+type Report = Progress | Chunk | Token | Finished
+type Listener = Callable[[Report], None]  # is called on the backend's thread, and must be quick
 type Cancel = Callable[[], None]  # from any thread, at any time. A few more tokens may come before the end.
 
 
-@dataclasses.dataclass(frozen=True)
-class Status:
-    """Counts are since the start."""
+@dataclasses.dataclass
+class Counts:
+    """Since the start."""
 
-    healthy: bool
-    running: int
-    waiting: int
-    prefilled_tokens: int
-    cached_tokens: int
-    decoded_tokens: int
-    prefill_seconds: float
-    decode_seconds: float
-    memory_bytes: dict[str, dict[str, int]]  # by tier (gpu, if there is one; ram; disk), then by use
-    expert_uses: dict[str, int]  # by the tier that they were found in; empty if all are resident
-    restarts: int = 0  # of a supervised worker
+    prefilled_tokens: int = 0
+    cached_tokens: int = 0
+    decoded_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
     drafted_tokens: int = 0  # drafts that were checked
     accepted_tokens: int = 0  # those that were right
-    starting: str = ""  # what is being done before the first request can be answered; empty from then on
-    progress: float = 1.0  # of that, from 0 to 1
     late_compiles: int = 0  # programs compiled after the start, for which some request may have waited
     buffer_moves: int = 0  # calls of the decode loop whose temporaries had moved, which makes a call slow
 
 
+@dataclasses.dataclass
+class Status(Counts):
+    healthy: bool = False
+    running: int = 0
+    waiting: int = 0
+    memory_bytes: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # by tier, then by use
+    expert_uses: dict[str, int] = dataclasses.field(default_factory=dict)  # by tier; empty if all are resident
+    restarts: int = 0  # of a supervised worker
+    starting: str = ""  # what is being done before a request can be answered; empty from then on
+    progress: float = 1.0  # of that, from 0 to 1
+
+
 class Backend(Protocol):
-    """Every method may be called from any thread."""
+    """Every method may be called from any thread, and all but `close` return at once."""
 
     context: int
 
-    def submit(self, job: Job, report: Callable[[Report], None]) -> Cancel:
-        """Raises `Busy`, or returns at once. `report` is called on the scheduler's thread, and must be quick."""
+    def submit(self, *requests: tuple[Request, Listener]) -> list[Cancel]:
+        """Takes them all, or raises `Busy`. Those that come together with one prompt share its prefill."""
 
-    def status(self) -> Status:
-        """Returns at once."""
+    def status(self) -> Status: ...
+
+    def close(self) -> None: ...
 
     def expert_map(self) -> UInt8[np.ndarray, "layers experts"]:
-        """`ON_DISK`, `IN_RAM` or `ON_DEVICE`, as of a moment ago. Returns at once."""
+        """`ON_DISK`, `IN_RAM` or `ON_DEVICE`, as of a moment ago."""

@@ -4,7 +4,10 @@ import dataclasses
 from typing import Literal
 
 # The operations' folders.
-KERNELS = ("attention", "caches", "delta", "hyper", "indexer", "matmul", "mixer", "moe", "paging", "router", "sparse")
+KERNELS = (
+    "attention", "caches", "delta", "hyper", "indexer", "mailbox", "matmul", "mixer", "moe", "paging", "router",
+    "sparse",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)

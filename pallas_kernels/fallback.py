@@ -32,11 +32,11 @@ def note(kernel: str, run: Callable[..., Any], operands: dict[str, Any]) -> None
 
 
 def _blanks(shapes: dict[str, Any]) -> dict[str, Any]:
-    """There is no room for a second pool, and no record at an address of zero."""
+    """There is no room for a second pool, and nothing at an address of zero."""
     if pool := shapes.get("pool"):
         shapes = shapes | {"pool": jax.ShapeDtypeStruct((1, pool.shape[1]), pool.dtype)}
     operands = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
-    return operands | {"key": operands["key"] - 1} if {"key", "address"} <= shapes.keys() else operands
+    return operands | {name: operands[name] - 1 for name in ("key", "step") if {name, "address"} <= shapes.keys()}
 
 
 def _says_nothing_of_a_kernel(error: Exception) -> bool:

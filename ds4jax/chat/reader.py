@@ -135,7 +135,7 @@ class Reader:
             call = self._format.parse(text, self._request.tools, self._unmark)
         except Ds4jaxError:
             call = None
-        # The guide sees to these too, but not inside reasoning, nor after an opener in plain text.
+        # The grammar sees to these too, but not inside reasoning, nor after an opener in plain text.
         has_room = len(self.calls) < (MAX_TOOLS if self._request.parallel_calls else 1)
         if call and has_room and self._request.tool_name in (None, call.name):
             self.calls.append(call)

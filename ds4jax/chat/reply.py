@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from ds4jax.chat.grammars import ReplyGuide
 from ds4jax.chat.reader import Reader
 from ds4jax.chat.requests import Event, Finish, Logprob, Prefilling, Usage
 from ds4jax.messages import Cancel, Finished, Progress, Report, Token
@@ -17,18 +16,11 @@ class Reply:
         self,
         tokenizer: Tokenizer,
         reader: Reader,
-        guide: ReplyGuide | None,
-        prompt_tokens: int,
         emit: Callable[[Event], None],
+        prompt_tokens: int,
         remember: Callable[[Message, list[int]], None] | None,
     ) -> None:
-        self._tokenizer, self._reader, self._guide, self._emit, self._remember = (
-            tokenizer,
-            reader,
-            guide,
-            emit,
-            remember,
-        )
+        self._tokenizer, self._reader, self._emit, self._remember = tokenizer, reader, emit, remember
         self._prompt_tokens, self._cached_tokens, self._reasoning_tokens = prompt_tokens, 0, 0
         self._tokens: list[int] = []
         self._error = ""
@@ -57,11 +49,11 @@ class Reply:
             if self._cancel:
                 self._cancel()
 
-    def _advance(self, report: Progress | Token) -> None:
+    def _advance(self, report: Report) -> None:
         if isinstance(report, Progress):
             self._cached_tokens = report.cached
             self._emit(Prefilling(self._prompt_tokens, report.done, report.cached))
-        elif report.token not in self._tokenizer.stops:
+        elif isinstance(report, Token) and report.token not in self._tokenizer.stops:
             self._tokens.append(report.token)
             self._reasoning_tokens += self._reader.thinking
             self._reader.push(report.token, self._logprob(report))
@@ -76,13 +68,12 @@ class Reply:
         if self._error:
             return
         self._reader.finish(turn_ended=ended.reason == "stop")
-        if self._guide and self._guide.error and not self._reader.stops.stopped:
-            self._error = f"the schema could not be enforced: {self._guide.error}"
-        elif self._remember and self._reader.faithful and ended.reason != "failed":
+        if self._remember and self._reader.faithful and ended.reason != "failed":
             self._remember(self._reader.message, self._tokens)
 
     def _finish(self, ended: Finished) -> Finish:
-        usage = Usage(self._prompt_tokens, self._cached_tokens, len(self._tokens), self._reasoning_tokens)
+        drafts = ended.accepted, ended.drafted - ended.accepted
+        usage = Usage(self._prompt_tokens, self._cached_tokens, len(self._tokens), self._reasoning_tokens, *drafts)
         finish = Finish(ended.reason, usage, ended.timings, error=ended.error)
         if self._error:
             return finish._replace(reason="failed", error=ended.error or self._error)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from converters import Ds4jaxError
 from ds4jax.messages import Cancel, Timings
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 
 
 class TooLong(Ds4jaxError):

@@ -1,18 +1,20 @@
 """`Replies`, on a scheduler of tokens."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from converters import Ds4jaxError
-from ds4jax.chat.grammars import Guides
+from ds4jax.chat.constraints import constraint_of
 from ds4jax.chat.reader import Reader
 from ds4jax.chat.reply import Reply
 from ds4jax.chat.requests import ChatRequest, Event, TooLong
 from ds4jax.chat.turns import Turns
 from ds4jax.chat.validation import MAX_CHARACTERS, checked, conversation_of
-from ds4jax.messages import Backend, Cancel, Finished, Job, Progress
+from ds4jax.checks import checked_seed
+from ds4jax.messages import Backend, Cancel, Finished, Progress, Request
 from ds4jax.text import ChatFormat, Tokenizer
 from ds4jax.text.messages import Conversation
 from ds4jax.text.tokenizer import Part
@@ -26,11 +28,9 @@ class Service:
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer, chat: ChatFormat, *, folder: Path | None = None) -> None:
         self._backend, self._tokenizer, self._chat = backend, tokenizer, chat
-        self._guides, self._turns = Guides(tokenizer, chat), Turns(tokenizer, chat, folder)
-        self.can_think = chat.can_think
+        self._turns, self.can_think = Turns(tokenizer, chat, folder), chat.can_think
 
     def start(self, request: ChatRequest, *emits: Callable[[Event], None]) -> Cancel:
-        (emit,) = emits
         request, context = checked(request, self._tokenizer.size), self._backend.context
         parts, conversation, key = self._prompt(request)
         self._refuse_hopeless(parts, context)
@@ -39,18 +39,33 @@ class Service:
             raise TooLong(len(prompt), context)
 
         thinking = conversation is not None and conversation.opens_reasoning
-        guide = self._guides.guide(request, thinking=thinking)
-        reader = Reader(self._tokenizer, self._chat, request, emit, thinking=thinking)
+        constraint = constraint_of(request, self._tokenizer, self._chat, thinking=thinking)
         remember = None if conversation is None else functools.partial(self._turns.remember, conversation, key)
-        reply = Reply(self._tokenizer, reader, guide, len(prompt), emit, remember)
+        readers = (Reader(self._tokenizer, self._chat, request, emit, thinking=thinking) for emit in emits)
+        replies = [Reply(self._tokenizer, *pair, len(prompt), remember) for pair in zip(readers, emits, strict=True)]
         if request.max_tokens == 0:
-            threading.Thread(target=_answer_nothing, args=[reply], daemon=True).start()
+            threading.Thread(target=_answer_nothing, args=[replies], daemon=True).start()
             return lambda: None
+        asked = functools.partial(
+            Request,
+            prompt,
+            min(room, request.max_tokens or room),
+            sorted({place for place in places if 0 < place < len(prompt)}),
+            request.filters,
+            top_logprobs=request.top_logprobs,
+            constraint=constraint,
+            logit_bias=dict(request.logit_bias),
+            forced_acceptance=request.forced_acceptance,
+        )
+        seeds = (None if request.seed is None else (checked_seed(request.seed) + i) % 2**64 for i in range(len(emits)))
+        cancels = self._backend.submit(*((asked(seed=seed), r.report) for seed, r in zip(seeds, replies, strict=True)))
+        for reply, own in zip(replies, cancels, strict=True):
+            reply.attach(own)
 
-        count = min(room, request.max_tokens or room)
-        boundaries = sorted({place for place in places if 0 < place < len(prompt)})
-        job = Job(prompt, count, boundaries, request.filters, request.seed, request.top_logprobs, guide)
-        reply.attach(cancel := self._backend.submit(job, reply.report))
+        def cancel() -> None:
+            for own in cancels:
+                own()
+
         return cancel
 
     def count_tokens(self, request: ChatRequest) -> int:
@@ -58,8 +73,9 @@ class Service:
         return len(self._encode(parts)[0])
 
     def close(self) -> None:
-        """Writes what is still to be remembered. The backend stays open."""
-        self._turns.close()
+        """Closes the backend, whose last reports come here, and then writes what is still to be remembered."""
+        with contextlib.closing(self._turns):
+            self._backend.close()
 
     def _prompt(self, request: ChatRequest) -> tuple[Sequence[Part], Conversation | None, bytes]:
         if request.raw is not None:
@@ -86,6 +102,7 @@ class Service:
                     raise TooLong(tokens * characters // counted, context)
 
 
-def _answer_nothing(reply: Reply) -> None:
-    reply.report(Progress(0, 0))
-    reply.report(Finished("length"))
+def _answer_nothing(replies: list[Reply]) -> None:
+    for reply in replies:
+        reply.report(Progress(0, 0))
+        reply.report(Finished("length"))

@@ -4,9 +4,9 @@ import dataclasses
 
 from converters import Ds4jaxError
 from ds4jax.chat.requests import ChatRequest
-from ds4jax.checks import one_of, token_ids, whole
+from ds4jax.checks import checked_seed, one_of, real, token_ids, whole
 from ds4jax.messages import MAX_TOP_LOGPROBS
-from ds4jax.runtime.sampler import SamplingParams, checked_seed
+from ds4jax.options import SamplingParams
 from ds4jax.text import StopStrings
 from ds4jax.text.messages import Conversation, parse_messages, parse_tools
 from ds4jax.text.tokenizer import check_text
@@ -48,6 +48,10 @@ def _checked(request: ChatRequest, vocab: int) -> ChatRequest:
     if not isinstance(request.filters, SamplingParams):
         raise Ds4jaxError(f"filters must be SamplingParams, not {type(request.filters).__name__}")
     checked_seed(request.seed)
+    for token, bias in request.logit_bias.items():
+        real(f"logit_bias for token {whole('a token of logit_bias', token, 0, vocab - 1)}", bias, -100, 100)
+    if request.forced_acceptance is not None:
+        real("ds4jax_forced_acceptance", request.forced_acceptance, 0, 1)
 
     stops = listed([request.stop] if isinstance(request.stop, str) else request.stop, "stop", MAX_STOPS)
     StopStrings(stops)

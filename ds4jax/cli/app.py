@@ -9,10 +9,10 @@ import typer
 from converters import Ds4jaxError
 from ds4jax.cli.bench import bench
 from ds4jax.cli.commands import convert, perplexity, run
-from ds4jax.cli.common import say
 from ds4jax.cli.doctor.command import doctor
 from ds4jax.cli.plan import plan
 from ds4jax.cli.serve import serve
+from ds4jax.console import say
 from ds4jax.runtime.faults import OUT_OF_MEMORY, is_out_of_memory
 
 app = typer.Typer(

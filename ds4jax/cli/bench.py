@@ -13,10 +13,12 @@ import typer
 
 from converters import Ds4jaxError, open_model
 from converters.files import replacing
-from ds4jax.cli.common import MODEL_HELP, UsageError, say
+from ds4jax.cli.common import MODEL_HELP, UsageError
 from ds4jax.cli.ds4_flags import Backend, CacheExperts, sort_words, with_ds4_flags
 from ds4jax.cli.loading import Loading, with_loading
 from ds4jax.cli.sweep import Measurement, Sweep, context_lengths
+from ds4jax.console import say
+from ds4jax.options import File
 from ds4jax.text import Tokenizer, chat_format, read_text
 
 HEADER = (
@@ -24,7 +26,7 @@ HEADER = (
     "gen_first_ms,gen_steady_tokens,gen_steady_tps,kvcache_bytes"
 )
 # Ignoring these would change a figure's meaning.
-REFUSED = dict.fromkeys(("--mtp-model", "--dspark"), "there is no speculation")
+REFUSED = {"--dspark": "that drafter is not supported"}
 
 
 def _check_writable(path: Path) -> None:
@@ -35,7 +37,7 @@ def _check_writable(path: Path) -> None:
         raise Ds4jaxError(f"{path}: permission denied")
 
 
-def _prompt_tokens(model: str, text: str, system: str | None, ple_gguf: str | None) -> list[int]:
+def _prompt_tokens(model: str, text: str, system: str | None, ple_gguf: File) -> list[int]:
     """With `system`, as a chat. The weights are not loaded, so that a short text is refused at once."""
     with contextlib.closing(open_model(model, ple_gguf)) as files:
         tokenizer = Tokenizer(files.vocabulary, files.architecture)
@@ -51,7 +53,7 @@ def csv_row(row: Measurement) -> str:
 
     first, steady = sum(row.step_seconds[:1]), row.step_seconds[1:]
     prefill = row.context, row.prefill_tokens, rate(row.prefill_tokens, row.prefill_seconds)
-    decode = len(row.decoded), rate(len(row.decoded), row.decode_seconds), f"{1000 * first:.3f}"
+    decode = len(row.decoded), rate(len(row.decoded), sum(row.step_seconds)), f"{1000 * first:.3f}"
     return ",".join(map(str, (*prefill, *decode, len(steady), rate(len(steady), sum(steady)), row.snapshot_bytes)))
 
 
@@ -73,7 +75,7 @@ def _dump_logits(folder: Path, row: Measurement, *, model: str, prompt_tokens: i
         file.write(json.dumps(record).encode())
 
 
-@with_loading
+@with_loading(without=("context", "parallel"))
 def bench(
     other: typer.Context,
     model: Annotated[str, typer.Option("--model", "-m", help=MODEL_HELP)] = "ds4flash.gguf",
@@ -92,6 +94,9 @@ def bench(
     csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: standard output.")] = None,
     show_output: Annotated[bool, typer.Option("--show-output", help="Print the decoded text.")] = False,
     dump_frontier_logits_dir: Annotated[Path | None, typer.Option(help="Gets a JSON file for each length.")] = None,
+    forced_acceptance: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Take each draft to be right with this chance, whatever it is.")
+    ] = None,
     backend: Backend = None,
     ssd_streaming_cache_experts: CacheExperts = None,
     *,
@@ -114,16 +119,24 @@ def bench(
         _check_writable(csv)
 
     file = str(chat_prompt_file if prompt_file is None else prompt_file)
-    tokens = _prompt_tokens(model, read_text(file), system if chat_prompt_file else None, loading.ple_gguf)
+    tokens = _prompt_tokens(model, read_text(file), system if chat_prompt_file else None, loading.options.ple_gguf)
     if len(tokens) < (needed := ctx_max + gen_tokens * teacher_forced):
         raise Ds4jaxError(f"{file} has {len(tokens):,} tokens, but {needed:,} are needed")
     if dump_frontier_logits_dir:
         dump_frontier_logits_dir.mkdir(parents=True, exist_ok=True)
-    with loading.engine(model, context=ctx_alloc or least_context) as engine:
+    with loading.but(context=ctx_alloc or least_context).engine(model) as engine:
         for flag in ignored:
             say(f"note: {flag} has no effect here")
         lengths = context_lengths(ctx_start, ctx_max, step_incr, step_mul)
-        sweep = Sweep(engine, tokens, lengths, decode=gen_tokens, teacher_forced=teacher_forced)
+        sweep = Sweep(
+            engine,
+            tokens,
+            lengths,
+            loading.drafts,
+            decode=gen_tokens,
+            teacher_forced=teacher_forced,
+            forced_acceptance=forced_acceptance,
+        )
         say(f"compile: {sweep.compile_seconds:.1f} s")
 
         rows = iter(sweep)
@@ -136,6 +149,9 @@ def bench(
                     say(f"experts in prefill to {row.context}: {row.traffic[0]}")
                     if row.decoded:
                         say(f"experts in decode at {row.context}: {row.traffic[1]}")
+                if row.drafted:
+                    forced = f", at a forced chance of {forced_acceptance}" * (forced_acceptance is not None)
+                    say(f"drafts at {row.context}: {row.accepted} of {row.drafted} accepted{forced}")
                 if show_output:
                     say(f"at {row.context}: {engine.tokenizer.decode(row.decoded)}")
                 if dump_frontier_logits_dir:

@@ -139,10 +139,12 @@ def _statistics(finish: Finish) -> str:
     usage, timings = finish.usage, finish.timings
     read = _speed(usage.prompt_tokens - usage.cached_tokens, timings.prefill_seconds)
     written = _speed(usage.answer_tokens - 1, timings.decode_seconds)  # the prefill gives the first token
+    drafted = usage.accepted_drafts + usage.rejected_drafts
+    drafts = f"; drafts: {usage.accepted_drafts} of {drafted} accepted" if drafted else ""
     ending = ", cut off at the limit" if finish.reason == "length" else ""
     return (
         f"prompt: {usage.prompt_tokens:,} tokens, {usage.cached_tokens:,} cached{read}; "
-        f"answer: {usage.answer_tokens:,} tokens{written}{ending}"
+        f"answer: {usage.answer_tokens:,} tokens{written}{ending}{drafts}"
     )
 
 

@@ -1,19 +1,23 @@
 """`run`, `convert` and `perplexity`."""
 
+import contextlib
 import time
 from typing import Annotated
 
 import typer
 
 import ds4jax
-from ds4jax.api.loading import DEFAULT_MODEL
-from ds4jax.chat.opening import open_replies
 from ds4jax.chat.requests import ChatRequest
+from ds4jax.chat.service import Service
+from ds4jax.checks import checked_seed
 from ds4jax.cli.chat import chat
-from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags, progress_bar, say
-from ds4jax.cli.loading import Context, Loading, Mtp, with_loading
-from ds4jax.runtime.drafters.settings import MIN_P, Settings
-from ds4jax.runtime.sampler import SamplingParams, checked_seed
+from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags
+from ds4jax.cli.loading import DRAFTING, Loading, with_loading
+from ds4jax.console import progress_bar, say
+from ds4jax.options import DEFAULT_MODEL, SamplingParams
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.scheduler.grammar import Grammars
+from ds4jax.scheduler.serving import SchedulerThread
 from ds4jax.text import StopStrings, read_text
 
 
@@ -40,7 +44,7 @@ def _stream(engine: ds4jax.Engine, answer: ds4jax.Generation) -> None:
             say(f"experts: {traffic}")
 
 
-@with_loading
+@with_loading(without=("parallel",))
 def run(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="What to ask. Default: chat.")] = None,
@@ -58,10 +62,6 @@ def run(
     frequency_penalty: float = SamplingParams.frequency_penalty,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer at this text. May be repeated.")] = None,
-    spec: Annotated[int | None, typer.Option(help="Tokens a pass, up to 8; all but one are drafts.")] = None,
-    spec_min_p: Annotated[float, typer.Option(help="Stop drafting when the drafter is less sure than this.")] = MIN_P,
-    mtp: Mtp = None,
-    context: Context = None,
     *,
     loading: Loading,
 ) -> None:
@@ -72,21 +72,27 @@ def run(
     with checking_flags():  # before the wait for the model
         filters.checked()
         checked_seed(seed)
-        Settings(spec, spec_min_p).checked()
         StopStrings(stop or ())
     if prompt is None and prompt_file is None:
-        if raw_prompt or spec or mtp:
-            raise UsageError("--raw-prompt, --spec and --mtp are not for a chat: give -p TEXT or --prompt-file FILE")
+        if raw_prompt:
+            raise UsageError("--raw-prompt is not for a chat: give -p TEXT or --prompt-file FILE")
         loading.stay_alone("a chat")
         template = ChatRequest(thinking=think, max_tokens=tokens, stop=stop or (), filters=filters, seed=seed)
-        with loading.engine(model, context=context) as engine, open_replies(engine) as (replies, _):
-            chat(replies, template, system=system)
+        with loading.engine(model) as engine:
+            runner, grammars = (
+                ModelRunner(engine.loaded, 1, loading.drafts),
+                Grammars(engine.tokenizer, engine.chat.calls),
+            )
+            with contextlib.closing(
+                Service(SchedulerThread(runner, grammars, queue=0), engine.tokenizer, engine.chat)
+            ) as replies:
+                chat(replies, template, system=system)
         return
     text = prompt if prompt is not None else read_text(str(prompt_file))
     if not text.strip():
         raise UsageError("the prompt is empty")
 
-    with loading.engine(model, context=context, mtp=mtp) as engine:
+    with loading.engine(model) as engine:
         answer = engine.generate(
             text,
             system=system,
@@ -95,8 +101,7 @@ def run(
             max_tokens=tokens,
             stop=stop or (),
             seed=seed,
-            spec=spec,
-            spec_min_p=spec_min_p,
+            **vars(loading.drafts),
             **vars(filters),
         )
         _stream(engine, answer)
@@ -120,17 +125,16 @@ def convert(
     say(f"converting: 100%, wrote {out} in {time.perf_counter() - start:.1f} s")
 
 
-@with_loading
+@with_loading(without=("parallel", *DRAFTING))
 def perplexity(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     file: Annotated[str, typer.Argument(help="A text file; - is standard input.")],
-    context: Context = None,
     *,
     loading: Loading,
 ) -> None:
     """Measure how well the model predicts a text."""
     if not (text := read_text(file)):
         raise ds4jax.Ds4jaxError(f"{file} is empty")
-    with loading.engine(model, context=context) as engine:
+    with loading.engine(model) as engine:
         tokens = engine.tokenizer.encode(text)
         print(f"perplexity: {engine.perplexity(tokens):.4f} over {len(tokens) - 1} tokens")

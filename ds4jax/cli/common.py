@@ -1,13 +1,9 @@
-"""Errors and output that the commands share. Only results go to standard output."""
+"""Errors that the commands share."""
 
 import contextlib
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 import ds4jax
 
@@ -25,38 +21,3 @@ def checking_flags() -> Iterator[None]:
         yield
     except ds4jax.Ds4jaxError as error:
         raise UsageError(str(error)) from None
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. Elsewhere, a line for each tenth, at most one a second."""
-    console = Console(stderr=True)
-    if console.is_terminal:
-        columns = label, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn()
-        bar = Progress(*columns, console=console, transient=True)
-        task = bar.add_task(label)
-
-        def draw(done: int, total: int) -> None:
-            if not bar.live.is_started:  # only now, so that a download can show its own
-                bar.start()
-                console.show_cursor()  # Ctrl-C would leave it hidden
-            bar.update(task, completed=done, total=total)
-
-        try:
-            yield draw
-        finally:
-            bar.stop()
-        return
-    shown, shown_at = 0, time.monotonic()
-
-    def write(done: int, total: int) -> None:
-        nonlocal shown, shown_at
-        if (percent := 100 * done // max(1, total)) >= shown + 10 and time.monotonic() >= shown_at + 1:
-            say(f"{label}: {percent}%")
-            shown, shown_at = percent, time.monotonic()
-
-    yield write

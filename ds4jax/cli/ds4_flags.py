@@ -1,6 +1,5 @@
 """The flags of ds4's own programs, which `bench` and `serve` take so that a command line carries over."""
 
-import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated
@@ -60,8 +59,9 @@ def sort_words(
 def with_ds4_flags(loading: Loading, backend: str | None, cache_experts: str | None) -> Loading:
     if backend not in (None, "cuda", "cpu"):
         raise UsageError(f"--backend must be 'cuda' or 'cpu', not {backend!r}")
-    expert_cache = loading.expert_cache if cache_experts is None else re.sub("(?i)gb$", "GiB", cache_experts)
+    if backend and loading.options.device not in ("auto", backend):
+        raise UsageError("give one of --cuda and --cpu, not both")
+    expert_cache = loading.options.expert_cache if cache_experts is None else re.sub("(?i)gb$", "GiB", cache_experts)
     with checking_flags():
-        budget_bytes("--ssd-streaming-cache-experts", expert_cache, expert_bytes=1)
-    cuda, cpu = loading.cuda or backend == "cuda", loading.cpu or backend == "cpu"
-    return dataclasses.replace(loading, cuda=cuda, cpu=cpu, expert_cache=expert_cache)
+        budget_bytes("--ssd-streaming-cache-experts", expert_cache)
+    return loading.but(device=backend or loading.options.device, expert_cache=expert_cache)

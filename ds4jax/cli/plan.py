@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from ds4jax.api.loading import DEFAULT_MODEL
-from ds4jax.checks import parallel_setting
-from ds4jax.cli.common import MODEL_HELP, checking_flags
-from ds4jax.cli.loading import Context, Loading, Mtp, with_loading
+from ds4jax.cli.common import MODEL_HELP
+from ds4jax.cli.loading import Loading, with_loading
 from ds4jax.memory.forecast import Forecast, Rates, measure_rates
 from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES
 from ds4jax.memory.plan import Plan, size_text
+from ds4jax.options import DEFAULT_MODEL
 from ds4jax.runtime.kernels import ALL_KERNELS
 from ds4jax.runtime.opening import planned
+from ds4jax.runtime.split.peers import join
 
 HIT_RATES = (0.5, 0.8, 0.95)
 
@@ -36,18 +36,18 @@ def _device_rows(plan: Plan) -> dict[str, int]:
 
 
 def memory_lines(plan: Plan, *, gpu: bool) -> Iterator[str]:
-    plans, in_ram = [card.plan for card in plan.cards] or [plan], sum(pool.host_slots for pool in plan.pools)
+    plans, in_ram = [stage.plan for stage in plan.stages] or [plan], sum(pool.host_slots for pool in plan.pools)
     cache_bytes = sum(pool.host_slots * pool.layout.record_bytes for pool in plan.pools)
     host = {f"cache of {in_ram:,} experts": cache_bytes, "read buffers": plan.host_bytes - cache_bytes}
     host["the context's keys and values"] = plan.kv_ram_bytes
     host["the process itself"] = plan.process_bytes
     driver = {"driver and programs": (CONTEXT_BYTES + LATER_BYTES) * gpu}
-    for index, (device, layers, _, own) in enumerate(plan.cards):
+    for index, (device, layers, _, own) in enumerate(plan.stages):
         title = f"Card {index} ({device.device_kind}): layers {layers[0]} to {layers[-1]}"
         yield from _section(title, _device_rows(own) | driver)
-    if gpu and not plan.cards:
+    if gpu and not plan.stages:
         yield from _section("GPU memory", _device_rows(plan) | driver)
-    yield from _section("RAM", host if gpu or plan.cards else _device_rows(plan) | host)
+    yield from _section("RAM", host if gpu or plan.stages else _device_rows(plan) | host)
     if any(own.streaming and pool.host_slots < pool.keys for own in plans for pool in own.pools):
         yield from _section("Disk", {"experts, read when they are missed": plan.expert_bytes})
 
@@ -63,30 +63,21 @@ def speed_lines(plan: Plan, rates: Rates, forecast: Forecast) -> Iterator[str]:
         yield f"  {f'decode, if {rate:.0%} of experts are in the pool':50}{forecast.decode(rate):10,.1f}"
 
 
-@with_loading
+@with_loading()
 def plan(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
-    context: Context = None,
-    mtp: Mtp = None,
-    parallel: Annotated[str, typer.Option(help="Replies under way at once, as for serve: N or auto.")] = "1",
     *,
     loading: Loading,
 ) -> None:
     """Show where every byte would sit and the speed to expect, without loading the model."""
-    with checking_flags():
-        parallel_setting("--parallel", parallel)
-    options = loading.plan_options
-    loading.join()
-    with (
-        planned(model, context=context, mtp=mtp, parallel=parallel, **options) as (files, _, device, compute, made),
-        contextlib.closing(files),
-    ):
+    join(loading.cluster)
+    with planned(model, loading.options) as (files, _, device, compute, made), contextlib.closing(files):
         gpu = device.platform == "gpu"
         print(f"{files.architecture} on {device.device_kind}")
         print(*memory_lines(made, gpu=gpu), sep="\n", flush=True)
-        if made.cards:
+        if made.stages:
             print("Speed is estimated only for one card: `ds4jax bench` measures it.")
-        elif compute.backend == ALL_KERNELS and not loading.check:
+        elif compute.backend == ALL_KERNELS and not loading.options.check:
             rates = measure_rates(files, device)
             print(*speed_lines(made, rates, Forecast(files, made, rates)), sep="\n")
         else:

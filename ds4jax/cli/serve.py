@@ -1,22 +1,32 @@
 """`serve`, with ds4-server's flags."""
 
-import dataclasses
+import contextlib
+import functools
+import itertools
 import math
 import os
 import re
 import signal
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ds4jax.api.loading import DEFAULT_MODEL
-from ds4jax.checks import file_path, parallel_setting
-from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags, say
+from converters import open_model
+from ds4jax.chat.service import Service
+from ds4jax.checks import file_path
+from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags
 from ds4jax.cli.ds4_flags import Backend, CacheExperts, sort_words, with_ds4_flags
-from ds4jax.cli.loading import Context, Loading, with_loading
+from ds4jax.cli.loading import Loading, with_loading
+from ds4jax.console import say
+from ds4jax.messages import CacheOptions
+from ds4jax.options import DEFAULT_MODEL
 from ds4jax.server.settings import Settings
+from ds4jax.text import Tokenizer, chat_format
+from ds4jax.worker.channel import Load
+from ds4jax.worker.supervisor import Supervisor
 
 MIB = 2**20
 # ds4-server's other flags. Ignoring one changes no answer.
@@ -46,13 +56,25 @@ def _check_each(flag: str, values: list[str], is_good: Callable[[str], object], 
         raise UsageError(f"{flag} must be {form}")
 
 
-@with_loading
+def _without_head(words: list[str], *, models: int) -> tuple[list[str], str | None]:
+    """Takes out the draft head. It is `--mtp FILE`; but ds4's `--mtp` is a switch, which the model may follow, and its
+    `--mtp-model FILE` may be a kind of drafter that is not supported.
+    """
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--mtp") else [word])]
+    models += len(sort_words(words, refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)[0])
+    for place, (flag, file) in enumerate(itertools.pairwise(words)):
+        ours = flag == "--mtp" and models > 1 and not file.startswith("-")
+        if ours or (flag == "--mtp-model" and "--dspark" not in words and os.path.isfile(file)):
+            return [word for word in words[:place] + words[place + 2 :] if word != "--mtp"], file
+    return words, None
+
+
+@with_loading(without=("mtp",), parallel="auto")
 def serve(
     words: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
     model_flag: Annotated[str | None, typer.Option("--model", "-m", help="The same as MODEL.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = Settings.port,
-    context: Context = None,
     api_key: Annotated[
         list[str] | None, typer.Option(envvar="DS4JAX_API_KEY", help="A key that clients must send. May be repeated.")
     ] = None,
@@ -61,9 +83,6 @@ def serve(
         list[str] | None, typer.Option(help="Let this origin's pages call. May be repeated.")
     ] = None,
     allow_host: Annotated[list[str] | None, typer.Option(help="Another name for this server. May be repeated.")] = None,
-    parallel: Annotated[
-        str, typer.Option("--parallel", "--batched-session", help="Replies under way at once: N or auto.")
-    ] = "auto",
     queue: Annotated[int, typer.Option(min=0, help="Requests that may wait beyond those.")] = 64,
     kv_disk_dir: Annotated[str | None, typer.Option(help="A folder that keeps prefixes between runs.")] = None,
     kv_disk_space_mb: Annotated[int, typer.Option(min=0, help="That folder's budget, in MiB.")] = 4096,
@@ -80,16 +99,14 @@ def serve(
     *,
     loading: Loading,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, and a page for chat."""
+    """Serve OpenAI's and Anthropic's APIs, and a page for chat. `--mtp FILE` names a draft head."""
     # Only here, so that other commands start without them.
-    from ds4jax.chat.opening import supervised_replies
     from ds4jax.server import listening
     from ds4jax.server.app import make_app
     from ds4jax.server.guards import host_name
-    from ds4jax.worker.supervisor import Supervisor
 
-    loading.stay_alone("serve")
-    models, ignored = sort_words(words or [], refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)
+    words, head = _without_head(words or [], models=model_flag is not None)
+    models, ignored = sort_words(words, refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)
     model, *others = models + ([] if model_flag is None else [model_flag]) or [DEFAULT_MODEL]
     if others:
         raise UsageError(f"give one model, not {model!r} and {others[0]!r}")
@@ -102,18 +119,25 @@ def serve(
     if not math.isfinite(stall_seconds) or 0 < stall_seconds < 1:
         raise UsageError("--stall-seconds must be 0, or a number from 1")
     with checking_flags():
-        at_once = parallel_setting("--parallel", parallel) or "auto"
         folder = None if kv_disk_dir is None else file_path("--kv-disk-dir", kv_disk_dir)
     ram_bytes, disk_bytes = None if kv_ram_mb == "auto" else int(kv_ram_mb) * MIB, kv_disk_space_mb * MIB
-    for_worker = {
-        "model": model,
-        "loading": dataclasses.asdict(with_ds4_flags(loading, backend, ssd_streaming_cache_experts)),
-        "engine": {"context": context, "parallel": at_once},
-        "cache": {"ram_bytes": ram_bytes, "folder": kv_disk_dir, "disk_bytes": disk_bytes},
-    }
+    loading = with_ds4_flags(loading, backend, ssd_streaming_cache_experts).but(mtp=head)
+    cache = CacheOptions(ram_bytes, kv_disk_dir, disk_bytes)
+    supervise = functools.partial(
+        Supervisor,
+        Load(model, vars(loading.options), vars(loading.drafts), vars(loading.cluster), cache),
+        queue_size=queue,
+        stall_seconds=stall_seconds,
+        say=say,
+        on_end=lambda: os.kill(os.getpid(), signal.SIGTERM),  # closing it then raises any cause
+    )
+
     if ignored:
         say(f"note: ignoring {', '.join(ignored)}")
-
+    if loading.cluster.process_id:
+        with contextlib.closing(supervise(on_end=(ended := threading.Event()).set)):
+            ended.wait()
+        return
     with listening.bind(host, port) as listener:  # before the wait for the model
         if not keys and not listening.is_loopback(listener):
             say(f"warning: anyone who can reach {listening.url(listener)} can use the model: set --api-key")
@@ -129,14 +153,12 @@ def serve(
             max_tokens=tokens,
             thinking=think,
         )
-        supervisor = Supervisor(
-            for_worker,
-            queue_size=queue,
-            stall_seconds=stall_seconds,
-            say=say,
-            on_giving_up=lambda: os.kill(os.getpid(), signal.SIGTERM),  # closing it then raises the cause
-        )
-        with supervised_replies(supervisor, model, folder, loading.ple_gguf) as replies:
-            app = make_app(replies, supervisor, settings)
-            listening.run(app, listener, lambda: say(f"listening on {listening.url(listener)}"))
-            say("shutting down")
+        with contextlib.closing(supervisor := supervise()):
+            # The worker has downloaded the model, of which only the vocabulary is read here.
+            with contextlib.closing(open_model(model, loading.options.ple_gguf)) as files:
+                tokenizer = Tokenizer(files.vocabulary, files.architecture)
+                chat = chat_format(tokenizer, files.vocabulary, files.architecture)
+            with contextlib.closing(Service(supervisor, tokenizer, chat, folder=folder)) as replies:
+                app = make_app(replies, supervisor, settings)
+                listening.run(app, listener, lambda: say(f"listening on {listening.url(listener)}"))
+                say("shutting down")

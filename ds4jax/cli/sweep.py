@@ -4,18 +4,23 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Float32
 
 from converters import Ds4jaxError
-from ds4jax.api.decoding import Decoding
 from ds4jax.api.engine import Engine
+from ds4jax.api.session import Session
 from ds4jax.experts.traffic import Traffic
-from ds4jax.runtime.sampler import NOT_FINITE, ONE_TOKEN
+from ds4jax.memory.pages import PAGE_TOKENS
+from ds4jax.messages import Request
+from ds4jax.options import DraftOptions, SamplingParams
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.sampler import BARRED
+from ds4jax.runtime.work import Read, Write
+from ds4jax.scheduler.grammar import mask_of
+from ds4jax.scheduler.scheduler import Scheduler
 
 
 def context_lengths(start: int, end: int, increment: int, factor: float) -> list[int]:
@@ -33,79 +38,86 @@ class Measurement:
     prefill_seconds: float
     logits: Float32[np.ndarray, " vocab"]  # after the prefill
     decoded: list[int]
-    step_seconds: list[float]  # of each turn of the decode loop
-    decode_seconds: float  # with the choice of tokens
+    step_seconds: list[float]  # for each of those
     snapshot_bytes: int
     traffic: tuple[Traffic, Traffic] | None = None  # of the prefill and of the decode, when streaming
+    drafted: int = 0
+    accepted: int = 0
 
 
-class Scripted(NamedTuple):
-    """A `Chooser` that takes the script's tokens, and where it has −1, the best one that is not banned."""
+class Script:
+    """A grammar that allows only these tokens, and then any."""
 
-    script: Int32[Array, " tokens"]
-    banned: Int32[Array, " stops"]
-    place: Int32[Array, ""]
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = list(tokens)
 
-    @classmethod
-    def of(cls, engine: Engine, tokens: Sequence[int], steps: int) -> "Scripted":
-        script = np.full(1024 * (steps // 1024 + 1), -1, np.int32)  # few sizes, so few programs
-        script[: len(tokens)] = tokens
-        arrays = script, np.array(sorted(engine.tokenizer.stops), np.int32), np.int32(0)
-        return cls(*jax.device_put(arrays, engine._device))
+    def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
+        return [mask_of([token]) for token in self._tokens[: 1 + len(drafts)]]
 
-    @property
-    def lengths(self) -> Int32[np.ndarray, "1"]:
-        return ONE_TOKEN
-
-    def choose(self, logits: Float32[Array, "*one vocab"]) -> tuple[Int32[Array, "1 1"], Int32[Array, ""], "Scripted"]:
-        given, logits = self.script[self.place], logits.ravel()
-        token = jnp.where(given < 0, logits.at[self.banned].set(-jnp.inf).argmax(), given)
-        verdict = jnp.where(jnp.isfinite(logits).all(), token, NOT_FINITE)
-        return token.reshape(1, 1), verdict, self._replace(place=self.place + 1)
+    def push(self, token: int) -> None:
+        del self._tokens[:1]
 
 
 class Sweep:
     """Compiles when it is made, and measures as it is iterated."""
 
     def __init__(
-        self, engine: Engine, tokens: Sequence[int], lengths: Sequence[int], *, decode: int, teacher_forced: bool
+        self,
+        engine: Engine,
+        tokens: Sequence[int],
+        lengths: Sequence[int],
+        drafts: DraftOptions | None = None,
+        *,
+        decode: int,
+        teacher_forced: bool,
+        forced_acceptance: float | None = None,
     ) -> None:
-        self._tokens, self._lengths, self._decode, self._forced = tokens, lengths, decode, teacher_forced
-        self._engine, self._session, start = engine, engine.session(), time.perf_counter()
-        self._decoding(0).compile(np.diff([0, *lengths]).tolist(), decode=decode > 0)
+        self._engine, self._tokens, self._lengths, self._decode = engine, list(tokens), lengths, decode
+        self._teacher_forced, self._acceptance, start = teacher_forced, forced_acceptance, time.perf_counter()
+        self._runner = runner = ModelRunner(engine.loaded, 1, drafts)
+        sizes = {size for count in np.diff([0, *lengths]).tolist() for _, size in runner.chunks.cut(count)}
+        runner.warm_up(sizes, decode=decode > 0, logits=True)
         self.compile_seconds = time.perf_counter() - start
 
-    def _decoding(self, length: int) -> Decoding:
-        script = self._tokens[length : length + self._decode * self._forced]
-        return Decoding(self._session, Scripted.of(self._engine, script, self._decode))
+    def _answer(self, length: int, logits: Float32[np.ndarray, " vocab"]) -> dict[str, Any]:
+        """Feeds tokens from the slot's position on: the text's own, or each time the best that does not end the turn."""
+        bias, script = dict.fromkeys(self._engine.tokenizer.stops, BARRED), self._tokens[length : length + self._decode]
+        first = script[0] if self._teacher_forced else next(int(i) for i in np.argsort(-logits) if i not in bias)
+        request = Request(
+            [*self._tokens[:length], first],
+            self._decode,
+            sampling=SamplingParams(temperature=0),
+            logit_bias={} if self._teacher_forced else bias,
+            forced_acceptance=self._acceptance,
+        )
+        scheduler, grammar = Scheduler(self._runner, ()), Script(script[1:]) if self._teacher_forced else None
+        scheduler.waiting.append(sequence := scheduler.sequence(request, lambda _: None, grammar))  # type: ignore[arg-type]
+        scheduler.slots.note(0, sequence.hashes, length)
+        steps, last = list[float](), time.perf_counter()
+        while not sequence.finished:
+            scheduler.step()
+            if count := sequence.drawn - len(steps):  # the tokens of a step share its time
+                steps += [(-last + (last := time.perf_counter())) / count] * count
+        if sequence.finished.error:
+            raise Ds4jaxError(f"at a context of {length:,}: {sequence.finished.error}")
+        scheduler.step(pause=True)
+        counts = {"drafted": sequence.drafted, "accepted": sequence.accepted}
+        return counts | {"decoded": sequence.hashes.tokens[length:-1], "step_seconds": steps}
 
     def __iter__(self) -> Iterator[Measurement]:
-        session = self._session
+        session, engine = Session(self._runner), self._engine
         for length in self._lengths:
-            before = self._engine.traffic
-            added, start = self._tokens[session.position : length], time.perf_counter()
+            before, added, start = engine.traffic, self._tokens[session.position : length], time.perf_counter()
             logits = session.prefill(added).block_until_ready()
-            prefill_seconds, frontier = time.perf_counter() - start, np.asarray(logits)
-            between = self._engine.traffic
-            goes_back = self._decode and length != self._lengths[-1]
-            snapshot = jax.block_until_ready(session._snapshot()) if goes_back else None
-
-            decoding = self._decoding(length)
-            chosen: list[int] = []
-            steps: list[float] = []
-            start = last = time.perf_counter()
-            for verdicts in decoding.verdicts(logits, self._decode):
-                if chosen:  # the steps of a burst share its time
-                    steps += [(time.perf_counter() - last) / len(verdicts)] * len(verdicts)
-                chosen, last = chosen + verdicts, time.perf_counter()
-
-            if NOT_FINITE in chosen:
+            seconds, frontier, between = time.perf_counter() - start, np.asarray(logits), engine.traffic
+            if not np.isfinite(frontier).all():
                 raise Ds4jaxError(f"the logits at a context of {length:,} are not finite")
-            if snapshot:
-                session._restore(snapshot, decoding.state)
-            saved = snapshot.size_bytes if snapshot else 0
-            after = self._engine.traffic
-            traffic = (between - before, after - between) if before and between and after else None
+            tail = 0, length // PAGE_TOKENS, length
+            saved = self._runner.execute(Read(*tail)) if self._decode and length != self._lengths[-1] else None
+            answer = self._answer(length, frontier) if self._decode else {"decoded": [], "step_seconds": []}
+            if saved is not None:
+                self._runner.execute(Write(*tail, saved))
+            traffic = (between - before, after - between) if before and between and (after := engine.traffic) else None
             yield Measurement(
-                length, len(added), prefill_seconds, frontier, chosen[:-1], steps, last - start, saved, traffic
+                length, len(added), seconds, frontier, snapshot_bytes=len(saved or b""), traffic=traffic, **answer
             )

@@ -3,7 +3,6 @@
 import json
 import os
 import reprlib
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -53,13 +52,10 @@ def read_profile(path: Path, shape: tuple[int, int]) -> Float32[np.ndarray, "lay
     return np.abs(uses).astype(np.float32)  # −0 would rank as a negative number
 
 
-def uses_of(pools: Sequence[Pool]) -> Uses:
+def uses_of(pool: Pool) -> Uses:
     """Those of a resident pool are not counted."""
-    rows: Uses = {}
-    for pool in pools:
-        uses = np.array(pool.directory.uses, float)[-1] if pool.cache else np.zeros((len(pool.layers), pool.experts))
-        rows |= dict(zip(pool.layers, uses.round(3).tolist(), strict=True))
-    return rows
+    uses = np.array(pool.directory.uses, float)[-1] if pool.cache else np.zeros((len(pool.layers), pool.experts))
+    return dict(zip(pool.layers, uses.round(3).tolist(), strict=True))
 
 
 def write_profile(path: Path, rows: Uses) -> None:

@@ -4,16 +4,15 @@ import gc
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from converters import Ds4jaxError
 from ds4jax.experts.link import allocate, link_to
-from ds4jax.memory.plan import Card, size_text
+from ds4jax.memory.plan import StagePlan, size_text
 from ds4jax.models.base import Footprint, LayerCache
-from ds4jax.runtime.steps import State
 from pallas_kernels.simt.remote import address_of
 from pallas_kernels.sparse.ram import in_ram_shapes
 from pallas_kernels.sparse.records import record_bounds
@@ -44,17 +43,17 @@ def shrunk(footprint: Footprint, resident: int) -> Footprint:
 
 
 class KvRam:
-    """One card's. Pinning is slow, and a queued launch may still use the memory: so it is lent again and again, and
+    """One stage's. Pinning is slow, and a queued launch may still use the memory: so it is lent again and again, and
     never freed before this is.
     """
 
-    def __init__(self, layers: Sequence[LayerCache], card: Card) -> None:
-        """Pins enough for a state of each size that the plan has. `layers` are the whole model's."""
-        self._device, self._link = card.device, link_to(card.device)
-        words = {index: _words(layers[index]) for index in card.layers if layers[index].kv}
+    def __init__(self, layers: Sequence[LayerCache], stage: StagePlan) -> None:
+        """Pins enough for the plan's state. `layers` are the whole model's."""
+        self._device, self._link = stage.device, link_to(stage.device)
+        words = {index: _words(layers[index]) for index in stage.layers if layers[index].kv}
         *starts, self._words = itertools.accumulate(words.values(), initial=0)
         self._starts = dict(zip(words, starts, strict=True))
-        self._spare = {batch: [self._pinned(batch)] for batch in {1, card.plan.parallel}}
+        self._spare = {stage.plan.parallel: [self._pinned(stage.plan.parallel)]}
 
     def _pinned(self, batch: int) -> np.ndarray:
         cause = "the GPU sees it at another address"
@@ -66,35 +65,21 @@ class KvRam:
         size = size_text(4 * batch * self._words)
         raise Ds4jaxError(f"kv_resident needs {size} of pinned RAM, which cannot be had: {cause}")
 
-    def lend(self, new_state: Callable[[int], State]) -> Callable[[int], State]:
-        """The result's states of one size all have the same RAM: each replaces the last. They must not outlive it."""
-        held: dict[int, np.ndarray] = {}
-
-        def with_ram(batch: int) -> State:
-            if batch not in held:
-                held[batch] = self._take(batch)
-
-            def attach(layer: LayerCache, start: int) -> LayerCache:
-                address = np.stack([address_of(row[start:]) for row in held[batch]])
-                owners = np.zeros(layer.kv[0].owners.shape, np.int32)
-                address, owners = jax.device_put((address, owners), self._device)
-                return layer._replace(kv=(layer.kv[0]._replace(address=address, owners=owners), layer.kv[-1]))
-
-            state = new_state(batch)
-            layers = (attach(x, self._starts[i]) if i in self._starts else x for i, x in enumerate(state.layers))
-            return state._replace(layers=tuple(layers))
-
-        weakref.finalize(with_ram, self._take_back, held).atexit = False
-        return with_ram
-
-    def _take(self, batch: int) -> np.ndarray:
+    def lend(self, borrower: object, batch: int) -> np.ndarray:
+        """For as long as the borrower lives."""
         if not (spare := self._spare.setdefault(batch, [])):
             gc.collect()  # an answer that was left unfinished is in a cycle
         try:
-            return spare.pop()
+            memory = spare.pop()
         except IndexError:
-            return self._pinned(batch)
+            memory = self._pinned(batch)
+        weakref.finalize(borrower, spare.append, memory).atexit = False
+        return memory
 
-    def _take_back(self, held: dict[int, np.ndarray]) -> None:
-        for batch, memory in held.items():
-            self._spare[batch].append(memory)
+    def attach(self, caches: list[LayerCache], memory: np.ndarray) -> None:
+        """Points blank caches at memory that was lent."""
+        for index, start in self._starts.items():
+            in_ram, block_keys = caches[index].kv
+            addresses = np.stack([address_of(row[start:]) for row in memory])
+            address, owners = jax.device_put((addresses, np.zeros(in_ram.owners.shape, np.int32)), self._device)
+            caches[index] = caches[index]._replace(kv=(in_ram._replace(address=address, owners=owners), block_keys))

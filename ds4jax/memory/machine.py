@@ -10,7 +10,6 @@ import jax
 import psutil
 
 from converters import Ds4jaxError
-from ds4jax.checks import one_of
 from ds4jax.experts import cuda
 from ds4jax.folders import cache_folder
 
@@ -62,7 +61,6 @@ def _share_for_xla(limits: GpuLimits, cards: int | None) -> Iterator[None]:
 
 def find_device(kind: str, limits: GpuLimits, cards: int | None = 1) -> jax.Device:
     """The first. `cards` is how many will be used, or None for all."""
-    one_of("device", kind, ("auto", "cpu", "cuda"))
     try:
         with _share_for_xla(limits, cards):
             device = jax.local_devices(backend=None if kind == "auto" else kind)[0]
@@ -70,6 +68,10 @@ def find_device(kind: str, limits: GpuLimits, cards: int | None = 1) -> jax.Devi
         raise Ds4jaxError("JAX finds no NVIDIA GPU: check nvidia-smi, and install ds4jax's 'cuda' extra") from None
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return device if is_cuda else jax.local_devices(backend="cpu")[0]
+
+
+def is_local(device: jax.Device) -> bool:
+    return device.process_index == device.client.process_index()
 
 
 def _cgroup_folders(root: Path, membership: Path) -> Iterator[Path]:

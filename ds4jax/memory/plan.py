@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
+from jaxtyping import Float32
 
 from converters import Ds4jaxError, ModelFiles
 from ds4jax.checks import budget_bytes, chunk_setting, parallel_setting
@@ -15,7 +17,7 @@ from ds4jax.models.base import Footprint
 MIB, GIB = 2**20, 2**30
 AUTO_CONTEXTS = (32768, 16384, 8192, 4096, 2048)  # the first whose state is within its share
 STATE_SHARE = 0.25  # of the memory that the dense weights leave
-AUTO_PARALLEL = 8  # the most tokens that decode's kernels take
+AUTO_PARALLEL = 8  # with three drafts each, as many tokens as decode's kernels take
 PARALLEL_SHARE = 0.1  # of the same, for further sequences; or `HOST_SHARE` of what all the experts leave
 AUTO_CHUNKS = (32768, 16384, 8192, 4096, 2048, 512, 128)  # the first that leaves room
 AUTO_MAX_CHUNK = {"gpu": 8192, "cpu": 512}
@@ -26,7 +28,15 @@ HOST_SHARE = 0.75  # of free RAM, when the budget is "auto"
 WHOLE_HOST_SHARE = 0.9  # likewise, if that holds every expert: steps then never wait for the host
 
 
-class Card(NamedTuple):
+class DraftBytes(NamedTuple):
+    weights: int = 0
+    cache: int = 0  # for each sequence
+
+
+NO_DRAFT = DraftBytes()
+
+
+class StagePlan(NamedTuple):
     """One device's share of a model."""
 
     device: jax.Device
@@ -47,7 +57,7 @@ class Plan:
     streaming: bool
     process_bytes: int  # of RAM, besides the above
     parallel: int = 1  # sequences decoded together
-    cards: tuple[Card, ...] = ()  # if the model is split: the figures above are then their sums
+    stages: tuple[StagePlan, ...] = ()  # if the model is split: the figures above are then their sums
     kv_resident: int | None = None  # tokens whose keys and values the device holds, if not all
     kv_ram_bytes: int = 0  # of all sequences, pinned
 
@@ -67,6 +77,10 @@ class Plan:
     def host_bytes(self) -> int:
         """For experts, and for reading them."""
         return sum(pool.host_bytes for pool in self.pools)
+
+    def loaded_bytes(self, profile: Float32[np.ndarray, "layers experts"]) -> int:
+        experts = sum(pool.loaded_bytes(profile) for pool in self.pools) if self.streaming else self.pool_bytes
+        return self.dense_bytes + experts
 
 
 def size_text(size_bytes: float) -> str:
@@ -88,14 +102,9 @@ def default_context(files: ModelFiles, footprint_at: Callable[[int], Footprint],
     return next((context for context in contexts if state_size(footprint_at(context)) <= budget), contexts[-1])
 
 
-def _states(parallel: int) -> int:
-    """A batch has one more beside it, for prefill."""
-    return parallel + (parallel > 1)
-
-
 def _auto_parallel(state_bytes: int, room_bytes: int, expert_bytes: int) -> int:
     spare = max(PARALLEL_SHARE * room_bytes, HOST_SHARE * (room_bytes - expert_bytes - state_bytes))
-    return max(1, min(AUTO_PARALLEL, int(spare // max(1, state_bytes))))
+    return min(AUTO_PARALLEL, 1 + max(0, int(spare // max(1, state_bytes))))
 
 
 def _chunks(setting: str | int, platform: str, context: int) -> list[int]:
@@ -131,7 +140,7 @@ def make_plan(
     platform: str,
     device_bytes: int,
     host_bytes: int,
-    draft_bytes: int = 0,
+    draft: DraftBytes = NO_DRAFT,
     process_bytes: int = 0,
     parallel: str | int = 1,
     kv_resident: int | None = None,
@@ -150,17 +159,19 @@ def make_plan(
     if pool_budget is not None and pool_budget < least_bytes:
         raise Ds4jaxError(f"expert_cache {expert_cache} holds no expert: give it at least {size_text(least_bytes)}")
 
-    dense = dense_size(files) + draft_bytes
+    dense = dense_size(files) + draft.weights
     needed = least_bytes if pool_budget is None else min(pool_budget, all_bytes)
     each_bytes = sum(footprint_at(context).ram_bytes)
     free_ram = max(0, host_bytes - PROCESS_BYTES * (platform == "gpu"))
     sequences = parallel_setting("parallel", parallel) or min(
         _auto_parallel(
-            state_size(footprint_at(context)), device_bytes - dense, all_bytes if pool_budget is None else needed
+            state_size(footprint_at(context)) + draft.cache,
+            device_bytes - dense,
+            all_bytes if pool_budget is None else needed,
         ),
-        max(1, int(PARALLEL_SHARE * free_ram // each_bytes)) if each_bytes else AUTO_PARALLEL,
+        1 + int(PARALLEL_SHARE * free_ram // each_bytes) if each_bytes else AUTO_PARALLEL,
     )
-    if (kv_ram := _states(sequences) * each_bytes) > WHOLE_HOST_SHARE * free_ram:
+    if (kv_ram := sequences * each_bytes) > WHOLE_HOST_SHARE * free_ram:
         raise Ds4jaxError(
             f"kv_resident keeps {size_text(kv_ram)} of keys and values in RAM, but only "
             f"{size_text(WHOLE_HOST_SHARE * free_ram)} can be spared: lower the context"
@@ -173,7 +184,7 @@ def make_plan(
         """The state, the scratch, and the room that they leave for experts."""
         footprint = footprint_at(context)
         staged = max(footprint.ram_bytes, default=0)  # one layer's keys and values
-        state = _states(sequences) * state_size(footprint)
+        state = sequences * (state_size(footprint) + draft.cache)
         scratch = chunk * footprint.scratch_bytes_per_token + staged + SLACK_BYTES
         return state, scratch, device_bytes - dense - state - scratch
 

@@ -3,9 +3,8 @@
 The state is only a short cut. An engine that would lay it out otherwise computes it again from the tokens.
 """
 
-import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +12,8 @@ import numpy as np
 
 from converters import Ds4jaxError
 from converters.files import parse_json
-from ds4jax.memory.pages import PAGE_TOKENS, NotFinite, Pages
+from ds4jax.memory.pages import PAGE_TOKENS, Pages
 from ds4jax.memory.records import open_records, write_records
-from ds4jax.runtime.steps import State
 
 MAX_HEADER_BYTES = 1 << 16
 
@@ -24,19 +22,26 @@ class Saving(NamedTuple):
     pages: Pages
     model: str  # a digest of the weights
 
-    def save(self, path: Path, tokens: list[int], state: State) -> None:
-        header = json.dumps({"model": self.model, "layout": str(self.pages), "tokens": len(tokens)})
-        parts = (self.pages.read(state, 0, part, len(tokens)) for part in range(len(tokens) // PAGE_TOKENS + 1))
+    def save(self, path: Path, tokens: list[int], read: Callable[[int], bytes | None]) -> None:
+        """`read` gives a part of the state by its number."""
+
+        def records() -> Iterator[bytes]:
+            yield json.dumps({"model": self.model, "layout": str(self.pages), "tokens": len(tokens)}).encode()
+            yield np.array(tokens, "<i4").tobytes()
+            for data in map(read, range(len(tokens) // PAGE_TOKENS + 1)):
+                if data is None:
+                    raise Ds4jaxError(f"{path}: not written, since the session's state is not finite")
+                yield data
+
         try:
-            write_records(path, itertools.chain([header.encode(), np.array(tokens, "<i4").tobytes()], parts))
-        except NotFinite:
-            raise Ds4jaxError(f"{path}: not written, since the session's state is not finite") from None
+            write_records(path, records())
         except OSError as error:
             raise Ds4jaxError(f"{path}: the session cannot be saved: {error.strerror}") from error
 
     def load(
-        self, path: Path, new_state: Callable[[], State], *, context: int, vocab: int
-    ) -> tuple[list[int], State | None]:
+        self, path: Path, write: Callable[[int, int, bytearray], object], *, context: int, vocab: int
+    ) -> tuple[list[int], int]:
+        """Returns the tokens, and for how many of them `write` was given each part of the state and its length."""
         with open_records(path) as records:
             header = parse_json(records.next(MAX_HEADER_BYTES, exact=False), path)
             if type(length := header.get("tokens")) is not int or length < 0:
@@ -49,8 +54,7 @@ class Saving(NamedTuple):
             if ((tokens < 0) | (tokens >= vocab)).any():
                 raise records.damaged("a token is outside the vocabulary")
             if header.get("layout") != str(self.pages):
-                return tokens.tolist(), None
-            state = new_state()
+                return tokens.tolist(), 0
             for part in range(length // PAGE_TOKENS + 1):
-                state = self.pages.write(state, 0, part, length, records.next(self.pages.size_bytes(part, length)))
-            return tokens.tolist(), state
+                write(part, length, records.next(self.pages.size_bytes(part, length)))
+            return tokens.tolist(), length

@@ -80,6 +80,10 @@ class Batch(NamedTuple):
     embeddings: Embeddings | None = None
 
     @property
+    def rows(self) -> Int32[Array, " batch"]:
+        return jnp.arange(len(self.tokens)) if self.slots is None else self.slots
+
+    @property
     def positions(self) -> Int32[Array, "batch tokens"]:
         return self.starts[:, None] + jnp.arange(self.tokens.shape[1])
 
@@ -141,6 +145,7 @@ class Model(nnx.Module):
 
     embed: Callable[[Batch], Any]
     blocks: nnx.List
+    owners: tuple[int, ...] = ()  # for each layer, the one whose cache it uses, if that is not always its own
     head: Callable[[Float32[Array, "batch tokens ..."]], Float32[Array, "batch tokens vocab"]]
 
     def __init__(self, keys: Mapping[str, Any], weights: WeightsAndTables, compute: Compute) -> None:

@@ -1,7 +1,8 @@
-"""Calling a program again and again with every buffer at the same address.
+"""Calling a program again and again with every buffer at the same address. Only this leans on how XLA allocates.
 
 XLA records a program's launches, addresses included, in a command buffer. If an input moves, so must every launch that
-reads it; and if the temporaries move, all of them must, which takes longer than a decode step.
+reads it; and if the temporaries move, all of them must, which takes longer than a decode step. Nothing else is
+lost: `Replay.moves` counts such calls for `/metrics`, and `doctor` tries `holds_its_place`.
 """
 
 import functools
@@ -41,6 +42,18 @@ def fenced(allocate: Callable[[], Any], size_bytes: int) -> tuple[Any, list[Any]
     return buffer, []
 
 
+def holds_its_place(device: jax.Device) -> bool:
+    """Whether a buffer can be fenced in, and is given the same place again after another has been freed."""
+
+    def allocate() -> jax.Array:
+        return jnp.zeros(1 << 20, jnp.uint8, device=device).block_until_ready()
+
+    other, (buffer, fences) = jnp.zeros(3 << 20, jnp.uint8, device=device), fenced(allocate, 1 << 20)
+    address = buffer.unsafe_buffer_pointer()
+    del buffer, other
+    return bool(fences) and allocate().unsafe_buffer_pointer() == address
+
+
 class _Buffers(NamedTuple):
     inputs: Any
     outputs: Any
@@ -69,6 +82,11 @@ class Replay:
         self._program = compilers.submit(self._run.lower(*example, self._new_outputs()).compile)
         self._buffers: _Buffers | None = None  # None after a call that did not return
         self._fences: list[jax.Array] = []
+        self._on_gpu, self._address, self.moves = next(iter(self._sharding.device_set)).platform == "gpu", 0, 0
+
+    def wait(self) -> None:
+        """For the compiler."""
+        self._program.result()
 
     @functools.cached_property
     def _placeholder(self) -> Callable[[], jax.Array]:
@@ -78,7 +96,7 @@ class Replay:
     def _first_placeholder(self) -> jax.Array:
         self._fences.clear()
         size_bytes = (placeholder := self._placeholder()).size
-        if placeholder.devices().pop().platform == "gpu" and 0 < size_bytes <= MAX_FENCED_BYTES:
+        if self._on_gpu and 0 < size_bytes <= MAX_FENCED_BYTES:
             placeholder, self._fences = fenced(self._placeholder, size_bytes)
         return placeholder
 
@@ -86,10 +104,13 @@ class Replay:
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=self._sharding), self._outputs)
 
     def __call__(self, fixed: Any, carried: Any, inputs: Any) -> tuple[Any, Any]:
-        self._program.result()
+        self.wait()
         inputs, buffers, self._buffers = jax.device_put(inputs, self._sharding), self._buffers, None
         buffers = buffers or _Buffers(_copy(inputs), self._new_outputs(), self._first_placeholder())
         inputs = _copy_into(buffers.inputs, inputs)
+        if self._on_gpu:
+            address = buffers.placeholder.unsafe_buffer_pointer()
+            self._address, self.moves = address, self.moves + (self._address not in (0, address))
         buffers.placeholder.delete()
         carried, outputs = self._run(fixed, carried, inputs, buffers.outputs)
         self._buffers = _Buffers(inputs, outputs, self._placeholder())

@@ -2,24 +2,12 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-
-import numpy as np
-from jaxtyping import Int32
+from collections.abc import Iterator
 
 from ds4jax.runtime.faults import is_out_of_memory
 
 CHUNK_SIZES = (32, 128, 512, 2048, 8192)  # a prompt is cut and padded to these, and to the plan's chunk
-
-
-def padded(
-    ids: Sequence[int] | Int32[np.ndarray, " tokens"], cuts: Iterable[tuple[int, int]]
-) -> Iterator[tuple[Int32[np.ndarray, "1 size"], Int32[np.ndarray, "1"]]]:
-    """A step's tokens and lengths, for each length and size that `Chunks.cut` gave."""
-    start = 0
-    for length, size in cuts:
-        tokens = np.asarray(ids[start : (start := start + length)], np.int32)
-        yield np.pad(tokens, (0, size - length))[None], np.array([length], np.int32)
+SHARING = 4  # a chunk is so much shorter while other sequences wait for it
 
 
 @dataclasses.dataclass
@@ -33,11 +21,14 @@ class Chunks:
     def sizes(self) -> list[int]:
         return [size for size in CHUNK_SIZES if size < self.largest] + [self.largest]
 
-    def cut(self, tokens: int) -> Iterator[tuple[int, int]]:
-        """Yields each chunk's length and padded size."""
-        sizes = self.sizes
+    def cut(self, tokens: int, *, shared: bool = False) -> Iterator[tuple[int, int]]:
+        """Yields each chunk's length and padded size. They are shorter if the device is `shared`, unless experts
+        stream: a short one then takes as long.
+        """
+        short = [size for size in self.sizes if shared and not self.streaming and SHARING * size <= self.largest]
+        sizes = short or self.sizes
         while tokens:
-            size = next((size for size in sizes if size >= tokens), self.largest)
+            size = next((size for size in sizes if size >= tokens), sizes[-1])
             # Another chunk costs less than one that is mostly padding, unless it would stream the experts again.
             if not self.streaming and size > sizes[0] and 2 * tokens <= size:
                 size = sizes[sizes.index(size) - 1]

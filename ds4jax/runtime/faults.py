@@ -1,9 +1,10 @@
 """Telling what went wrong: the kind of an error, and the first thing that `check` found."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32
 
 from converters import Ds4jaxError
 from ds4jax.models.base import Batch
@@ -12,6 +13,10 @@ from pallas_kernels.checker import Checker
 OUT_OF_MEMORY = "out of memory: try a smaller --expert-cache, --prefill-chunk or context"
 
 _not_finite = jax.jit(lambda x: ~jnp.isfinite(x).all(range(2, x.ndim)).ravel())
+
+
+class StateLost(Ds4jaxError):
+    """A step consumed its state and failed, but would now succeed."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -37,18 +42,16 @@ def _position(wrong: np.ndarray, places: np.ndarray | None) -> str | None:
     return f" at position {places.flat[found[0]]:,}{sequence}" + f" and {found.size - 1:,} more" * (found.size > 1)
 
 
-def raise_first_fault(
-    checker: Checker, place: str, output: Float32[Array, "batch tokens ..."], chunk: Batch | None
-) -> None:
+def raise_first_fault(checker: Checker, place: str, outputs: Any, batch: Batch | None) -> None:
     """After a part of the model has been started: waits for it."""
-    unfinished = np.asarray(_not_finite(output))
     places = None
-    if chunk:
-        starts, lengths, steps = np.asarray(chunk.starts), np.asarray(chunk.lengths), np.arange(chunk.tokens.shape[1])
+    if batch:
+        starts, lengths, steps = np.asarray(batch.starts), np.asarray(batch.lengths), np.arange(batch.tokens.shape[1])
         places = np.where(steps < lengths[:, None], starts[:, None] + steps, -1)
     for fault in checker.take_faults():
         if (position := _position(fault.wrong, places)) is not None:
             among = places.ravel() >= 0 if places is not None and places.size == fault.wrong.size else True
             raise Ds4jaxError(f"check failed in {place}{position}: {fault.describe(among)}")
-    if (position := _position(unfinished, places)) is not None:
-        raise Ds4jaxError(f"check failed in {place}{position}: its output {list(output.shape)} is not finite")
+    for output in jax.tree.leaves(outputs):
+        if (position := _position(np.asarray(_not_finite(output)), places)) is not None:
+            raise Ds4jaxError(f"check failed in {place}{position}: its output {list(output.shape)} is not finite")

@@ -2,11 +2,10 @@
 
 import math
 import warnings
-from typing import Any
 
 import jax
 
-from converters import Ds4jaxError, ModelFiles
+from converters import ModelFiles
 from ds4jax.models.base import Footprint
 from pallas_kernels import KERNELS, MIN_COMPUTE_CAPABILITY, WIDTH_MULTIPLE, Backend, Kernels, fallback, turned_off
 from pallas_kernels.contracts.errors import RUNS
@@ -14,20 +13,6 @@ from pallas_kernels.simt.launch import interpreting
 
 ALL_KERNELS = Kernels()
 LEAN_REFERENCES = {"caches", "paging", "router"}  # they need no more memory than their kernels
-
-
-def kernels_off(name: str, value: Any) -> frozenset[str]:
-    """Reads "all", "none", those to turn off as in "-attention,-moe", or the only ones to use as in "matmul,moe"."""
-    words = [word.strip() for word in value.lower().split(",")] if isinstance(value, str) else [""]
-    if words in (["all"], ["none"]):
-        return frozenset(KERNELS if words == ["none"] else ())
-    if {*words} <= {*KERNELS}:
-        return frozenset(KERNELS) - {*words}
-    if {*words} <= {f"-{kernel}" for kernel in KERNELS}:
-        return frozenset(word[1:] for word in words)
-    raise Ds4jaxError(
-        f"{name} must be 'all', 'none', or a list such as '-attention,-moe' from {', '.join(KERNELS)}; not {value!r}"
-    )
 
 
 def choose_backend(device: jax.Device, dtype: str, kernel_widths: tuple[int, ...], off: frozenset[str]) -> Backend:

@@ -1,23 +1,27 @@
 """Running a step a layer at a time."""
 
 import contextlib
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
 
 import jax
 import numpy as np
 
 from ds4jax.experts.pool import Pool
 from ds4jax.experts.prefetcher import Prefetcher
-from ds4jax.models.base import Batch, LayerCache
+from ds4jax.models.base import Batch, LayerCache, Model
 from ds4jax.runtime import programs, steps
 from ds4jax.runtime.faults import raise_first_fault
-from ds4jax.runtime.steps import Hidden, State
+from ds4jax.runtime.steps import Caches, Carry
 from pallas_kernels.checker import Checker
 from pallas_kernels.operation import checking
 
-Shape = tuple[int, ...]  # of a step's tokens
+
+def shapes_of(*trees: Any) -> Any:
+    """What tells one program of a function from another."""
+    leaves, tree = jax.tree.flatten(trees)
+    return tree, *map(np.shape, leaves)
 
 
 class Layers:
@@ -25,60 +29,56 @@ class Layers:
     the whole model. Updates `pools` in place.
     """
 
-    def __init__(self, pools: list[Pool], device: jax.Device, token_shape: Shape) -> None:
-        """`token_shape` is that of one token's hidden state."""
-        self._pools, self._first, self._token_shape = pools, steps.first_layer(pools), token_shape
-        self._like = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
-        self.blocks: list[programs.Flat] = []
+    def __init__(self, model: Model, pools: list[Pool], carry: Any, checker: Checker | None) -> None:
+        """`carry` has the shapes of one token's."""
+        self._pools, self._carry, self._checker = pools, carry, checker
+        self._embed, *blocks = programs.flatten([model.embed, *model.blocks])
+        self._layers = list(zip(blocks, steps.layers_of(model, pools), strict=True))
+        self._compiled: dict[Any, list[Future[jax.stages.Compiled]]] = {}
         # A function of its own, so that its programs go when this does.
         self._run_block = programs.program(
             lambda *args: steps.run_block(*args)[:3],
             donate_argnums=(1, 2, 3) if any(pool.cache for pool in pools) else (2, 3),
         )
 
-    def start_afresh(self, checker: Checker | None) -> None:
-        self._checker = checker
-        self._compiled: dict[Shape, list[Future[jax.stages.Compiled]]] = {}
-
-    def compile(self, state: State, shape: Shape) -> list[Future[jax.stages.Compiled]]:
-        """Starts to, side by side. Returns each layer's program."""
-        if shape not in self._compiled:
-            hidden = self._like((*shape, *self._token_shape), np.float32)
-            chunk = Batch(*(self._like(axes, np.int32) for axes in (shape, shape[:1], shape[:1])))  # type: ignore
+    def compile(self, caches: Caches, batch: Batch) -> list[Future[jax.stages.Compiled]]:
+        """Starts to, side by side. Returns each layer's program. `batch` is on the device."""
+        if (key := shapes_of(batch, caches[0])) not in self._compiled:
+            carry = steps.carry_shapes(self._carry, batch.tokens.shape, sharding=batch.tokens.sharding)
             kinds, by_layer = {}, []
-            for layer, (block, layer_state) in enumerate(zip(self.blocks, state.layers, strict=True), self._first):
-                pool = self._pools[index := steps.pool_index(self._pools, layer)]
-                if (kind := (index, block.structure, *(leaf.shape for leaf in block.leaves))) not in kinds:
+            for block, (layer, index, owner) in self._layers:
+                if (kind := (index, shapes_of(block, caches[owner]))) not in kinds:
+                    operands = block, self._pools[index], caches[owner], carry, batch, np.int32(layer)
                     with checking(self._checker):
-                        lowered = self._run_block.lower(block, pool, layer_state, hidden, chunk, np.int32(layer))
-                    kinds[kind] = programs.compilers.submit(lowered.compile)
+                        kinds[kind] = programs.compilers.submit(self._run_block.lower(*operands).compile)
                 by_layer.append(kinds[kind])
-            self._compiled[shape] = by_layer
-        return self._compiled[shape]
+            self._compiled[key] = by_layer
+        return self._compiled[key]
 
     def run(
-        self, state: State, shape: Shape, begin: Callable[[], tuple[Hidden, Batch, jax.Array]], *, loads_ahead: bool
-    ) -> tuple[Hidden, State]:
-        """If it `loads_ahead`, each layer's experts are loaded while the layer before it runs."""
-        compiled = [program.result() for program in self.compile(state, shape)]
+        self, caches: Caches, batch: Batch, handed: Carry | None, taps: Sequence[int], *, loads_ahead: bool
+    ) -> tuple[Carry, list[Carry], Caches]:
+        """As `run_model`. If it `loads_ahead`, each layer's experts are loaded while the layer before it runs."""
+        compiled, after, tapped = [program.result() for program in self.compile(caches, batch)], list(caches), {}
         loads_ahead = loads_ahead and Prefetcher.has_work(self._pools)
         with contextlib.closing(Prefetcher(self._pools)) if loads_ahead else contextlib.nullcontext() as prefetcher:
-            (hidden, chunk, ends), layers = begin(), []
+            carry = programs.embed(self._embed, batch) if handed is None else handed
             if self._checker:
-                raise_first_fault(self._checker, "the embedding", hidden, chunk)
-            for layer, (program, layer_state) in enumerate(zip(compiled, state.layers, strict=True), self._first):
+                raise_first_fault(self._checker, "the embedding", carry, batch)
+            for place, (program, (_, (layer, _, owner))) in enumerate(zip(compiled, self._layers, strict=True)):
                 if prefetcher:
                     prefetcher.deliver(layer)
-                layer_state, hidden = self.run_one(program, layer, layer_state, hidden, chunk)
-                layers.append(layer_state)
-            return hidden, State(ends, tuple(layers))
+                after[owner], carry = self.run_one(program, place, after[owner], carry, batch)
+                if layer in taps:  # the next layer consumes its input
+                    tapped[layer] = carry if place == len(compiled) - 1 else programs.copy(carry)
+            return carry, [tapped[layer] for layer in taps], tuple(after)
 
     def run_one(
-        self, program: jax.stages.Compiled, layer: int, state: LayerCache, hidden: Hidden, chunk: Batch
-    ) -> tuple[LayerCache, Hidden]:
-        pool = self._pools[index := steps.pool_index(self._pools, layer)]
-        changed, state, hidden = program(self.blocks[layer - self._first], pool, state, hidden, chunk, np.int32(layer))
-        self._pools[index] = changed or pool
+        self, program: jax.stages.Compiled, place: int, cache: LayerCache, carry: Carry, batch: Batch
+    ) -> tuple[LayerCache, Carry]:
+        block, (layer, index, _) = self._layers[place]
+        changed, cache, carry = program(block, self._pools[index], cache, carry, batch, np.int32(layer))
+        self._pools[index] = changed or self._pools[index]
         if self._checker:
-            raise_first_fault(self._checker, f"layer {layer}", hidden, chunk)
-        return state, hidden
+            raise_first_fault(self._checker, f"layer {layer}", carry, batch)
+        return cache, carry

@@ -1,4 +1,4 @@
-"""The functions that a `Runner` compiles, and the options that it compiles them with."""
+"""The functions that a `Stage` compiles, and the options that it compiles them with."""
 
 import dataclasses
 import functools
@@ -11,22 +11,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ds4jax.models.base import Batch
 from ds4jax.runtime import steps
-from ds4jax.runtime.bursts import Burst, run_burst
-from ds4jax.runtime.steps import Hidden, Pools, State
+from ds4jax.runtime.steps import Caches, Carry, Pools
 
 # The few products left to XLA suit cuBLAS's defaults. Tuning them would take most of the compile time.
 OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 STEPPING = OPTIONS | {
     # XLA leaves loops out of command buffers by default, and then waits for the host at every turn.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE",
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
+    "xla_gpu_enable_cub_radix_sort": False,  # no command buffer can hold it
     # A step has few temporaries to save, and on a full card this pass warns that it could not.
     "xla_disable_hlo_passes": "rematerialization",
 }
 OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launches wait only for what they read
 
 program = functools.partial(jax.jit, compiler_options=OPTIONS)
-compilers = ThreadPoolExecutor(min(6, os.cpu_count() or 1), "ds4jax-compile")
+compilers = ThreadPoolExecutor(min(12, os.cpu_count() or 1), "ds4jax-compile")
 
 
 @jax.tree_util.register_dataclass
@@ -51,28 +52,24 @@ def flatten(modules: Sequence[Any]) -> list[Flat]:
     return [Flat(leaves, known.setdefault(tree, tree)) for leaves, tree in map(jax.tree.flatten, modules)]
 
 
-begin = program(steps.begin)
-resume = program(steps.resume)
-last_logits = program(steps.last_logits)
-first_position = jax.jit(lambda logits: logits[:, 0])
+def places(carry: Carry, first: Array | int, count: int) -> Carry:
+    """Past the end, the last is repeated."""
+    return jax.tree.map(lambda x: jnp.take(x, first + jnp.arange(count), axis=1, mode="clip"), carry)
+
+
+embed = program(lambda embedder, batch: embedder(batch))
+copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 
 
 @program(static_argnames="count")
-def logits(head: Flat, hidden: Hidden, first: int, count: int) -> Array:
-    return head(jnp.take(hidden, first + jnp.arange(count), axis=1, mode="clip"))
+def logits(head: Flat, carry: Carry, first: int, count: int) -> Array:
+    return head(places(carry, first, count))
 
 
 def few_tokens(
-    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Array, ...], **manner: Any
-) -> tuple[tuple[Pools, State], tuple[Array | None, Hidden]]:
-    model, resident, (changing, state) = fixed[0].module, fixed[1], carried
-    hidden, pools, state = steps.run_model(model, changing or resident, state, *inputs, **manner)
-    return (pools if changing else (), state), (None if model.head is None else model.head(hidden), hidden)
-
-
-def burst(
-    fixed: tuple[Flat, Pools], carried: tuple[Pools, State], inputs: tuple[Burst, Array], **manner: Any
-) -> tuple[tuple[Pools, State], Burst]:
-    (model, resident), (changing, state) = fixed, carried
-    pools, state, after = run_burst(model.module, changing or resident, state, *inputs, **manner)
-    return (pools if changing else (), state), after
+    fixed: tuple[Flat, Pools, None], carried: tuple[Pools, Caches, None], inputs: tuple[Batch, Carry], **manner: Any
+) -> tuple[tuple[Pools, Caches, None], tuple[Carry, list[Carry]]]:
+    """A stage's part of one step. The last stage's output is the logits."""
+    model, resident, (changing, caches, _) = fixed[0].module, fixed[1], carried
+    carry, taps, pools, caches = steps.run_model(model, changing or resident, caches, *inputs, **manner)
+    return (pools if changing else (), caches, None), (carry if model.head is None else model.head(carry), taps)

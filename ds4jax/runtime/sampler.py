@@ -1,9 +1,8 @@
-"""Choosing the next token, on the device."""
+"""Choosing tokens on the device, each sequence by its own rules."""
 
 import dataclasses
-import functools
-import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,56 +10,67 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
-from ds4jax.checks import real, whole
+from ds4jax.messages import MAX_TOP_LOGPROBS
+from ds4jax.options import SamplingParams
 
-NOT_FINITE = -1  # in place of a token
 KEY_KIND = "threefry2x32"  # so that a seed means the same whatever JAX's default is
 MIN_TEMPERATURE = 1e-5  # below it, choice is greedy
-ONE_TOKEN = np.ones(1, np.int32)  # the lengths of a lone sequence's step
+BARRED = -1e30  # added to a logit: far below any other, and still finite
+GROUP = 128  # of logits, in the search for the best
+
+jax.tree_util.register_dataclass(SamplingParams)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SamplingParams:
-    """Applied in this order: penalties, temperature, top-k, top-p, min-p."""
-
-    temperature: float = 1.0
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.05
-    repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
-    presence_penalty: float = 0.0  # this and the next on those of the answer alone
-    frequency_penalty: float = 0.0
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature < MIN_TEMPERATURE
-
-    @property
-    def ranked(self) -> bool:
-        return not self.greedy and (self.top_k > 0 or self.top_p < 1)
-
-    def checked(self) -> "SamplingParams":
-        return SamplingParams(
-            real("temperature", self.temperature, 0, 100),
-            whole("top_k", self.top_k, 0, 2**31 - 1),
-            real("top_p", self.top_p, 0, 1),
-            real("min_p", self.min_p, 0, 1),
-            real("repetition_penalty", self.repetition_penalty, 0.01, 100),
-            real("presence_penalty", self.presence_penalty, -100, 100),
-            real("frequency_penalty", self.frequency_penalty, -100, 100),
-        )
+class SamplingState(NamedTuple):
+    params: Any  # `SamplingParams` of arrays
+    key: UInt32[Array, "*batch 2"]
+    in_prompt: Bool[Array, "*batch vocab"]
+    counts: Int32[Array, "*batch vocab"]  # in the answer
+    bias: Float32[Array, "*batch vocab"]
 
 
-def penalise(
-    logits: Float32[Array, " vocab"],
-    in_prompt: Bool[Array, " vocab"],
-    counts: Int32[Array, " vocab"],
-    filters: SamplingParams,
-) -> Float32[Array, " vocab"]:
-    factor = jnp.where(in_prompt | (counts > 0), filters.repetition_penalty, 1.0)
+def start_sampling(
+    params: SamplingParams,
+    seed: int,
+    prompt: Sequence[int],
+    answer: Sequence[int],
+    bias: Mapping[int, float],
+    vocab: int,
+) -> SamplingState:
+    """For one sequence, on the host. The key is still that of the answer's first token: see `skip_draws`."""
+    biases = np.zeros(vocab, np.float32)
+    biases[list(bias)] = list(bias.values())
+    in_prompt, counts = (np.bincount(np.array(ids, int), minlength=vocab).astype(np.int32) for ids in (prompt, answer))
+    fields = (np.array(getattr(params, f.name), np.int32 if f.type is int else np.float32) for f in _FIELDS)
+    arrays: Any = np.array(divmod(seed, 2**32), np.uint32), in_prompt > 0, counts, biases
+    return SamplingState(SamplingParams(*fields), *arrays)  # type: ignore[arg-type]
+
+
+_FIELDS = dataclasses.fields(SamplingParams)
+
+
+def _split(key: UInt32[Array, "2"]) -> UInt32[Array, "2 2"]:
+    """The next token's key, and this one's draw."""
+    return jax.random.key_data(jax.random.split(jax.random.wrap_key_data(key, impl=KEY_KIND)))
+
+
+def skip_draws(key: UInt32[Array, "2"], count: Array) -> UInt32[Array, "2"]:
+    return lax.fori_loop(0, count, lambda _, key: _split(key)[0], key)
+
+
+def key_chain(key: UInt32[Array, "batch 2"], count: int) -> tuple[UInt32[Array, "batch count 2"], ...]:
+    """The key after each of the next tokens, and each one's draw."""
+    pairs = [jax.vmap(_split)(key)]
+    while len(pairs) < count:
+        pairs.append(jax.vmap(_split)(pairs[-1][:, 0]))
+    return jnp.unstack(jnp.stack(pairs, axis=1), axis=2)
+
+
+def penalise(logits: Float32[Array, " vocab"], state: SamplingState) -> Float32[Array, " vocab"]:
+    params, counts, logits = state.params, state.counts, logits + state.bias
+    factor = jnp.where(state.in_prompt | (counts > 0), params.repetition_penalty, 1.0)
     logits = jnp.where(logits > 0, logits / factor, logits * factor)
-    return logits - filters.presence_penalty * (counts > 0) - filters.frequency_penalty * counts
+    return logits - params.presence_penalty * (counts > 0) - params.frequency_penalty * counts
 
 
 def _likeliest(
@@ -81,120 +91,51 @@ def _likeliest(
     return depths <= lax.fori_loop(0, 8, add_digit, jnp.uint32(0), unroll=jax.default_backend() != "cpu")
 
 
-def truncate(logits: Float32[Array, " vocab"], filters: SamplingParams, *, ranked: bool) -> Float32[Array, " vocab"]:
-    """Scales by the temperature, and sets what is filtered out to −∞. Only if `ranked` do top-k and top-p apply."""
-    logits = (logits - logits.max()) / filters.temperature
-    kept = logits >= jnp.log(filters.min_p)
-    if ranked:
-        in_top = _likeliest(logits, jnp.ones_like(logits), jnp.where(filters.top_k > 0, filters.top_k, jnp.inf))
-        shares = jax.nn.softmax(logits, where=in_top)
-        kept &= in_top & _likeliest(logits, shares, jnp.where(filters.top_p < 1, filters.top_p, jnp.inf))
+def _top_k_and_p(logits: Float32[Array, " vocab"], params: Any) -> Float32[Array, " vocab"]:
+    in_top = _likeliest(logits, jnp.ones_like(logits), jnp.where(params.top_k > 0, params.top_k, jnp.inf))
+    shares = jax.nn.softmax(logits, where=in_top)
+    kept = in_top & _likeliest(logits, shares, jnp.where(params.top_p < 1, params.top_p, jnp.inf))
     return jnp.where(kept, logits, -jnp.inf)
 
 
-@jax.jit(static_argnames=("greedy", "ranked"))
-def _choose(
-    logits: Array, in_prompt: Array, counts: Array, key: Array, filters: SamplingParams, *, greedy: bool, ranked: bool
-) -> tuple[Array, Array, Array, Array]:
-    finite, (key, draw) = jnp.isfinite(logits).all(), jax.random.split(key)
-    logits = penalise(logits, in_prompt, counts, filters)
-    token = logits.argmax()
-    if not greedy:
-        drawn = jax.random.categorical(draw, truncate(logits, filters, ranked=ranked))
-        token = jnp.where(filters.temperature < MIN_TEMPERATURE, token, drawn)
-    return token.reshape(1, 1), jnp.where(finite, token, NOT_FINITE), counts.at[token].add(1), key
+@jax.named_scope("sample")
+def sample(
+    state: SamplingState,
+    logits: Float32[Array, "batch width vocab"],
+    assumed: Int32[Array, "batch width drafts"],
+    draws: UInt32[Array, "batch width 2"],
+    active: Bool[Array, " batch"],
+) -> Int32[Array, "batch width"]:
+    """Each place counts its `assumed` tokens, but for −1, as part of the answer. So it draws what it would draw later."""
+
+    def scaled(state: SamplingState, logits: Array, assumed: Array) -> Array:
+        counts = state.counts + sum(jnp.arange(len(logits)) == token for token in assumed)
+        logits = penalise(logits, state._replace(counts=counts))
+        greedy = state.params.temperature < MIN_TEMPERATURE
+        return (logits - logits.max()) / jnp.where(greedy, 1, state.params.temperature)
+
+    def draw(params: Any, logits: Array, key: Array) -> Array:
+        noise = jax.random.gumbel(jax.random.wrap_key_data(key, impl=KEY_KIND), logits.shape)
+        noise = jnp.where(params.temperature < MIN_TEMPERATURE, 0, noise)
+        return (noise + jnp.where(logits >= jnp.log(params.min_p), logits, -jnp.inf)).argmax()
+
+    params, logits = state.params, jax.vmap(jax.vmap(scaled, (None, 0, 0)))(state, logits, assumed)
+    ranks = active & (params.temperature >= MIN_TEMPERATURE) & ((params.top_k > 0) | (params.top_p < 1))
+    logits = lax.cond(ranks.any(), jax.vmap(jax.vmap(_top_k_and_p, (0, None))), lambda x, _: x, logits, params)
+    return jax.vmap(jax.vmap(draw, (None, 0, 0)))(params, logits, draws)
 
 
-@jax.jit(static_argnames=("greedy", "ranked"))
-def _verify(
-    logits: Array,
-    inputs: Array,
-    length: Array,
-    in_prompt: Array,
-    counts: Array,
-    key: Array,
-    filters: SamplingParams,
-    *,
-    greedy: bool,
-    ranked: bool,
-) -> tuple[Array, Array, Array, Array, Array]:
-    """Chooses at every position at once, each with the key and the counts that it has if the drafts before it hold."""
-    drafts, places, keys = inputs[0, 1:], jnp.arange(inputs.size), [key]
-    for _ in range(inputs.size):
-        keys.append(jax.random.split(keys[-1])[0])
-    chain = jnp.stack(keys)
-    assumed = jax.vmap(lambda place: counts.at[drafts].add(places[1:] <= place))(places)
-    choose = jax.vmap(functools.partial(_choose, greedy=greedy, ranked=ranked), (0, None, 0, 0, None))
-    chosen, verdicts, *_ = choose(logits[0], in_prompt, assumed, chain[:-1], filters)
-
-    kept = jnp.minimum(length, 1 + jnp.append(verdicts[:-1] == drafts, False).argmin())
-    return chosen.reshape(1, -1), verdicts, kept, counts.at[chosen.ravel()].add(places < kept), chain[kept[0]]
+class Logprobs(NamedTuple):
+    chosen: Float32[Array, "*places"]
+    top_tokens: Int32[Array, "*places top"]
+    top: Float32[Array, "*places top"]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Draws:
-    """A sampler as a `Chooser`. Without `greedy` and with `ranked`, it serves any filters."""
-
-    in_prompt: Bool[Array, " vocab"]
-    counts: Int32[Array, " vocab"]
-    key_data: UInt32[Array, "2"]
-    filters: SamplingParams
-    greedy: bool = dataclasses.field(metadata={"static": True})
-    ranked: bool = dataclasses.field(metadata={"static": True})
-
-    lengths = ONE_TOKEN
-
-    def choose(self, logits: Float32[Array, "*one vocab"]) -> tuple[Int32[Array, "1 1"], Int32[Array, ""], "Draws"]:
-        key = jax.random.wrap_key_data(self.key_data, impl=KEY_KIND)
-        token, verdict, counts, key = _choose(
-            logits.ravel(), self.in_prompt, self.counts, key, self.filters, greedy=self.greedy, ranked=self.ranked
-        )
-        return token, verdict, dataclasses.replace(self, counts=counts, key_data=jax.random.key_data(key))
-
-
-def checked_seed(seed: int | None) -> int:
-    return secrets.randbits(64) if seed is None else whole("seed", seed, -(2**63), 2**64 - 1) % 2**64
-
-
-def seed_key(seed: int | None) -> UInt32[np.ndarray, "2"]:
-    return np.array(divmod(checked_seed(seed), 2**32), np.uint32)
-
-
-class Sampler:
-    def __init__(
-        self, filters: SamplingParams, seed: int | None, prompt: Sequence[int], vocab: int, device: jax.Device
-    ) -> None:
-        filters = filters.checked()
-        self._mode = {"greedy": filters.greedy, "ranked": filters.ranked}
-        key = jax.random.wrap_key_data(jax.device_put(seed_key(seed), device), impl=KEY_KIND)
-        start = filters, np.bincount(prompt, minlength=vocab) > 0, np.zeros(vocab, np.int32), key
-        self._filters, self._in_prompt, self._counts, self._key = jax.device_put(start, device)
-
-    @property
-    def chooser(self) -> Draws:
-        """Goes on from here without changing this sampler."""
-        return Draws(self._in_prompt, self._counts, jax.random.key_data(self._key), self._filters, **self._mode)
-
-    def __call__(self, logits: Float32[Array, " vocab"]) -> tuple[Int32[Array, "1 1"], Int32[Array, ""]]:
-        """Returns the token twice: as a step's input, and as a number that is `NOT_FINITE` if a logit was."""
-        token, verdict, self._counts, self._key = _choose(
-            logits, self._in_prompt, self._counts, self._key, self._filters, **self._mode
-        )
-        return token, verdict
-
-    def verify(
-        self,
-        logits: Float32[Array, "1 tokens vocab"],
-        inputs: Int32[Array | np.ndarray, "1 tokens"],
-        length: Int32[Array | np.ndarray, " 1"],
-    ) -> tuple[Int32[Array, "1 tokens"], Int32[Array, " tokens"], Int32[Array, " 1"]]:
-        """Chooses as one call after another would, until a choice is not the next of the step's `length` inputs.
-
-        Returns the tokens twice, as a call does, and how many of them count. A draft is kept only if it is the very
-        token drawn, so drafts cannot change the distribution, nor even the text that a seed gives.
-        """
-        tokens, verdicts, kept, self._counts, self._key = _verify(
-            logits, inputs, length, self._in_prompt, self._counts, self._key, self._filters, **self._mode
-        )
-        return tokens, verdicts, kept
+@jax.named_scope("logprobs")
+def logprobs_of(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Logprobs:
+    """The best tokens lie in the groups with the best maxima, and those few are quick to sort."""
+    groups = jnp.pad(logits, (0, -logits.size % GROUP), constant_values=-jnp.inf).reshape(-1, GROUP)
+    peaks, best = lax.top_k(groups.max(1), min(MAX_TOP_LOGPROBS, len(groups)))
+    values, places = lax.top_k(groups[best].ravel(), MAX_TOP_LOGPROBS)
+    total = peaks[0] + jnp.log(jnp.exp(logits - peaks[0]).sum())
+    return Logprobs(logits[token] - total, best[places // GROUP] * GROUP + places % GROUP, values - total)

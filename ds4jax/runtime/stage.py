@@ -1,48 +1,44 @@
-"""Compiling the model's step into programs, and running them on one device."""
+"""One device's layers: compiling their programs, and running them."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float32
 
-from converters import Ds4jaxError
 from ds4jax.experts.loading import emptied
-from ds4jax.experts.pool import Keys
 from ds4jax.experts.prefetcher import Prefetcher
-from ds4jax.experts.profile import Uses, uses_of
-from ds4jax.experts.traffic import Traffic
-from ds4jax.models.base import Batch, Model, Tokens
+from ds4jax.models.base import Batch, Model
 from ds4jax.runtime import programs
 from ds4jax.runtime.allocator import Replay
-from ds4jax.runtime.bursts import Burst
-from ds4jax.runtime.faults import raise_first_fault
-from ds4jax.runtime.layers import Layers, Shape
-from ds4jax.runtime.steps import Hidden, Logits, Pools, State
+from ds4jax.runtime.faults import StateLost, raise_first_fault
+from ds4jax.runtime.layers import Layers, shapes_of
+from ds4jax.runtime.steps import Caches, Carry, Pools
 from ds4jax.runtime.tables import DiskTable
 from pallas_kernels import fallback
 from pallas_kernels.checker import Checker
 from pallas_kernels.operation import checking
 
 
-def _key(function: Callable[..., Any], inputs: Any) -> Any:
-    leaves, tree = jax.tree.flatten(inputs)
-    return function, tree, *map(np.shape, leaves)
+class Call(NamedTuple):
+    """Of one program for all the layers: `function((model, pools, fixed), (pools, caches, carried), inputs)`."""
+
+    function: Callable[..., Any]
+    options: dict[str, Any]  # static
+    inputs: Any
+    fixed: Any = None
+    carried: Any = None
 
 
-class StateLost(Ds4jaxError):
-    """The step consumed its state, but would now succeed."""
+class Stage:
+    """Owns the pools, and runs one program at a time. Every step consumes the caches that it is given.
 
-
-class Runner:
-    """Owns the pools, and runs one step at a time.
-
-    Decode is a single program on a GPU, where every launch counts, and wherever it prefetches. The model may be one
-    card's share. If that has no embedding, each step is `handed` the hidden state from the card before.
+    A decode step is a single program on a GPU, where every launch counts, and wherever it prefetches. If the model has
+    no embedding, each step is `handed` the output of the stage before.
     """
 
     def __init__(
@@ -51,31 +47,27 @@ class Runner:
         pools: Pools,
         device: jax.Device,
         *,
-        token_shape: Shape,
+        carry: Any,
         long_chunk: int,
         prefetch: bool,
-        check: bool = False,
-        tables: Sequence[DiskTable] = (),
+        check: bool,
+        tables: Sequence[DiskTable],
     ) -> None:
         """From `long_chunk` tokens on, each layer's experts are loaded while the layer before it runs."""
-        self.pools, self.device, self._lock = list(pools), device, threading.Lock()
-        self.streaming, self._tables = any(pool.cache for pool in pools), tables
+        self.model, self.pools, self.device, self.carry = model, list(pools), device, carry
+        self.streaming, self._tables, self._lock = any(pool.cache for pool in pools), tables, threading.Lock()
         self._long_chunk, self._prefetch = long_chunk, prefetch and not all(pool.calls_back for pool in pools)
-        self._layers, self._token_shape = Layers(self.pools, device, token_shape), token_shape
-        self.use_weights(model)
         self.start_afresh(Checker() if check else None)
 
     def start_afresh(self, checker: Checker | None) -> None:
         """Drops every program. With a checker, all steps go a layer at a time, so that a fault has a layer's number."""
-        self.checker, gpu = checker, self.device.platform == "gpu"
-        self.replays = not checker and (gpu or self._prefetch)
-        calls_back = self._tables or any(pool.calls_back for pool in self.pools)
-        self.queues = not checker and gpu and not calls_back  # steps need no wait
-        self._layers.start_afresh(checker)
-        self._replays: dict[Any, Replay] = {}
+        self.checker, self.whole = checker, not checker and (self.device.platform == "gpu" or self._prefetch)
+        self._model, self._head = programs.flatten([self.model, self.model.head])
+        self.layers = Layers(self.model, self.pools, self.carry, checker)
+        self.replays: dict[Any, Replay] = {}
         self._proven: set[Any] = set()  # the programs that have run
 
-    def _attempt[Result](self, program: Any, state: State | None, run: Callable[[], Result]) -> Result:
+    def _attempt[Result](self, program: Any, consumed: Any, run: Callable[[], Result]) -> Result:
         """A kernel that cannot be compiled or loaded shows at a program's first run, and gives way to its reference."""
         while program not in self._proven:
             try:
@@ -86,153 +78,96 @@ class Runner:
                 if not fallback.blame(error):
                     raise
             self.start_afresh(self.checker)
-            if any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):
-                with self._stepping():  # which replaces them: they may hold the error
+            if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(consumed)):
+                with self.stepping():  # which replaces them: they may hold the error
                     for pool in filter(lambda pool: pool.pager, self.pools):
                         pool.words.delete()
                 raise StateLost("a kernel failed in mid-step, and is now off: try again")
         return run()
 
-    def use_weights(self, model: Model) -> None:
-        self.model = model
-        self._model, self._embed, self._head, *self._layers.blocks = programs.flatten(
-            [model, model.embed, model.head, *model.blocks]
-        )
-
-    def prepare(self, state: State, *, chunks: Iterable[int], widths: Iterable[int]) -> None:
-        """Starts compiling, side by side, `prefill` for these chunk sizes and `verify` for these numbers of tokens."""
-        with self._lock:
-            for width in widths:
-                if self.replays:
-                    self._replay(programs.few_tokens, state, self._inputs((len(state.positions), width)))
-                else:
-                    self._layers.compile(state, (len(state.positions), width))
-            for size in chunks:
-                self._layers.compile(state, (len(state.positions), size))
-                if self.streaming and size >= self._long_chunk:
-                    Prefetcher.compile(self.pools)
-
-    def _inputs(self, shape: Shape) -> tuple[Array, ...]:
-        handed = [np.zeros((*shape, *self._token_shape), np.float32)] * (self.model.embed is None)
-        return jax.device_put((np.zeros(shape, np.int32), np.zeros(shape[0], np.int32), *handed), self.device)
-
-    def _split(self, state: State) -> tuple[tuple[programs.Flat, Pools], tuple[Pools, State]]:
-        """What a step only reads, and what it changes."""
+    def _operands(self, caches: Caches, call: Call) -> tuple[Any, Any, Any]:
+        """What a program only reads, what it changes, and its inputs."""
         resident, changing = ((), tuple(self.pools)) if self.streaming else (tuple(self.pools), ())
-        return (self._model, resident), (changing, state)
+        return (self._model, resident, call.fixed), (changing, caches, call.carried), call.inputs
 
-    def _replay(self, function: Callable[..., Any], state: State, inputs: Any) -> Replay:
-        if (key := _key(function, inputs)) not in self._replays:
-            options = programs.STEPPING | (programs.OVERLAPPING if self._prefetch else {})
-            self._replays[key] = Replay(
-                functools.partial(function, prefetch=self._prefetch, in_parts=bool(self._tables)),
-                (*self._split(state), jax.device_put(inputs, self.device)),
-                options,
-                programs.compilers,
+    def _key(self, caches: Caches, call: Call) -> Any:
+        return call.function, *call.options.values(), shapes_of(caches[0], call.inputs, call.carried)
+
+    def prepare_call(self, caches: Caches, call: Call) -> Replay:
+        """Starts compiling."""
+        if (key := self._key(caches, call)) not in self.replays:
+            function = functools.partial(
+                call.function, **call.options, prefetch=self._prefetch, in_parts=bool(self._tables)
             )
-        return self._replays[key]
+            example = self._operands(caches, call._replace(inputs=jax.device_put(call.inputs, self.device)))
+            options = programs.STEPPING | (programs.OVERLAPPING if self._prefetch else {})
+            self.replays[key] = Replay(function, example, options, programs.compilers)
+        return self.replays[key]
 
-    def _replayed(self, function: Callable[..., Any], state: State, inputs: Any) -> tuple[State, Any]:
-        def run() -> tuple[State, Any]:
-            with self._stepping():
-                (changed, after), outputs = self._replay(function, state, inputs)(*self._split(state), inputs)
+    def call(self, caches: Caches, call: Call) -> tuple[Caches, Any, Any]:
+        """Returns the caches, what else is carried, and the outputs."""
+
+        def run() -> tuple[Caches, Any, Any]:
+            with self.stepping():
+                (changed, after, carried), outputs = self.prepare_call(caches, call)(*self._operands(caches, call))
                 self.pools[:] = changed or self.pools
-                return self._settled(after), outputs
+                return self._settled(after), carried, outputs
 
-        return self._attempt(_key(function, inputs), state, run)
+        return self._attempt(self._key(caches, call), caches, run)
 
-    def prepare_bursts(self, state: State, burst: Burst) -> State:
-        """Starts compiling `burst`."""
+    def prepare(
+        self, caches: Caches, batch: Batch, handed: Carry | None, taps: tuple[int, ...], *, decode: bool
+    ) -> None:
+        """Starts compiling `decode`, or `prefill`."""
         with self._lock:
-            self._replay(programs.burst, state, (burst, np.int32(0)))
-        return state
+            if decode and self.whole:
+                self.prepare_call(caches, Call(programs.few_tokens, {"taps": taps}, (batch, handed)))
+                return
+            self.layers.compile(caches, jax.device_put(batch, self.device))
+            if self.streaming and batch.tokens.size >= self._long_chunk:
+                Prefetcher.compile(self.pools)
 
-    def burst(self, state: State, burst: Burst, count: int) -> tuple[State, Burst]:
-        """`run_burst`, for a runner that `replays`. Consumes `state`."""
-        return self._replayed(programs.burst, state, (burst, np.int32(count)))
+    def prefill(
+        self, caches: Caches, batch: Batch, handed: Carry | None, taps: tuple[int, ...]
+    ) -> tuple[Carry, list[Carry], Caches]:
+        """A layer at a time."""
+        ahead = self.streaming and batch.tokens.size >= self._long_chunk and np.sum(batch.lengths) >= self._long_chunk
 
-    def prefill(self, state: State, tokens: Any, lengths: Any, *handed: Hidden) -> tuple[Hidden, State]:
-        """Consumes `state`, and what is `handed`."""
-        return self._attempt(tokens.shape, state, lambda: self._prefill(state, tokens, lengths, *handed))
+        def run() -> tuple[Carry, list[Carry], Caches]:
+            with self.stepping():
+                placed = jax.device_put(batch, self.device)
+                carry, tapped, after = self.layers.run(caches, placed, handed, taps, loads_ahead=bool(ahead))
+                return carry, tapped, self._settled(after)
 
-    def prefetch(self, tokens: Tokens, following: Tokens) -> None:
-        """Before a chunk of `tokens`. What the `following` chunk needs from disk is then read while that one runs."""
-        if len(following):
-            self.model.prefetch(tokens, following)
+        return self._attempt(shapes_of(caches[0], batch), caches, run)
 
-    def prefill_each(self, state: State, chunks: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Hidden, State]]:
-        """`prefill` for each pair of tokens and lengths."""
-        for tokens, lengths in chunks:
-            hidden, state = self.prefill(state, tokens, lengths)
-            yield hidden, state
+    def decode(
+        self, caches: Caches, batch: Batch, handed: Carry | None, taps: tuple[int, ...]
+    ) -> tuple[Carry, list[Carry], Caches]:
+        """As `prefill`, for a few tokens. The stage with the head gives the logits."""
+        if self.whole:
+            caches, _, (output, tapped) = self.call(caches, Call(programs.few_tokens, {"taps": taps}, (batch, handed)))
+            return output, tapped, caches
+        carry, tapped, caches = self.prefill(caches, batch, handed, taps)
+        return carry if self.model.head is None else self.logits(carry, 0, batch.tokens.shape[1]), tapped, caches
 
-    def _prefill(self, state: State, tokens: Any, lengths: Any, *handed: Hidden) -> tuple[Hidden, State]:
-        loads_ahead = self.streaming and tokens.size >= self._long_chunk and np.sum(lengths) >= self._long_chunk
-        tokens, lengths = jax.device_put((tokens, lengths), self.device)  # or a second program would be compiled
-
-        def begin() -> tuple[Hidden, Batch, Array]:
-            inputs = tokens, state.positions, lengths
-            if not handed:
-                return programs.begin(self._embed, *inputs)
-            chunk, ends = programs.resume(*inputs)
-            return handed[0], chunk, ends
-
-        with self._stepping():
-            hidden, after = self._layers.run(state, tokens.shape, begin, loads_ahead=loads_ahead)
-            return hidden, self._settled(after)
-
-    def _settled(self, state: State) -> State:
+    def _settled(self, caches: Caches) -> Caches:
         """Whether a table could be read is known only when the step has run."""
-        return jax.block_until_ready(state) if self._tables else state
+        return jax.block_until_ready(caches) if self._tables else caches
 
-    def decode(self, state: State, tokens: Any, lengths: Any) -> tuple[Logits, State]:
-        """Consumes `state`."""
-        logits, _, state = self.verify(state, tokens, lengths)
-        return programs.first_position(logits), state
-
-    def verify(self, state: State, tokens: Any, lengths: Any, *handed: Hidden) -> tuple[Any, Hidden, State]:
-        """A step of a few tokens, with the logits and the last hidden state at every position. Consumes `state`.
-
-        The logits are None if the head is on another card.
-        """
-        if not self.replays:
-            hidden, state = self.prefill(state, tokens, lengths, *handed)
-            return None if self.model.head is None else self.logits(hidden, 0, tokens.shape[1]), hidden, state
-        state, (logits, hidden) = self._replayed(programs.few_tokens, state, (tokens, lengths, *handed))
-        return logits, hidden, state
-
-    def last_logits(self, hidden: Hidden, lengths: Any) -> Logits:
-        return self._run_head(("last", hidden.shape), lambda: programs.last_logits(self._head, hidden, lengths))
-
-    def logits(self, hidden: Hidden, first: int, count: int) -> Float32[Array, "batch count vocab"]:
-        return self._run_head((count, hidden.shape), lambda: programs.logits(self._head, hidden, first, count))
-
-    def _run_head(self, program: Any, run: Callable[[], Array]) -> Array:
-        def checked() -> Array:
+    def logits(self, carry: Carry, first: int, count: int) -> Float32[Array, "batch count vocab"]:
+        def run() -> Array:
             with checking(self.checker):
-                return run()
+                return programs.logits(self._head, carry, first, count)
 
-        logits = self._attempt(program, None, checked)
+        logits = self._attempt((count, shapes_of(carry)), None, run)
         if self.checker:
             raise_first_fault(self.checker, "the head", logits, None)
         return logits
 
-    def traffic(self) -> Traffic:
-        with self._stepping():
-            return sum((pool.count_traffic() for pool in self.pools), Traffic())
-
-    def holdings(self) -> list[tuple[Keys, Keys]]:
-        """For each pool, the experts in RAM and those on the device."""
-        with self._stepping():
-            return [pool.holdings() for pool in self.pools]
-
-    def uses(self) -> Uses:
-        with self._stepping():
-            return uses_of(self.pools)
-
     @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        """Ends by waiting for any callbacks, and raising what went wrong in them."""
+    def stepping(self) -> Iterator[None]:
+        """For any use of the pools. Ends by waiting for any callbacks, and raising what went wrong in them."""
         with self._lock:
             try:
                 yield

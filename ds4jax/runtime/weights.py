@@ -11,10 +11,17 @@ from jaxtyping import Array, Shaped
 
 from converters import ModelFiles
 from ds4jax.experts.link import link_to
+from ds4jax.models import ARCHITECTURES
+from ds4jax.models.base import Compute, Footprint
 from ds4jax.runtime.tables import DiskTable
 from pallas_kernels.quant import QuantMatrix, decode
 
 _decode = jax.jit(decode, static_argnums=(1, 2))
+
+
+def footprint_of(files: ModelFiles, compute: Compute, batch: int, context: int) -> Footprint:
+    architecture = ARCHITECTURES[files.architecture]
+    return architecture.footprint(files.config, batch=batch, context=context, dtype=compute.dtype, kv=compute.kv)
 
 
 def _hollow(shape: tuple[int, ...], dtype: type) -> Any:

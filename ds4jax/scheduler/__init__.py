@@ -1,1 +1,1 @@
-"""Many answers at once, from one model: queueing, prefill in turns, and decode in one batch."""
+"""Many sequences at once, from one model: the queue, slots, grammars and the prefix cache."""

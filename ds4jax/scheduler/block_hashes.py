@@ -8,7 +8,7 @@ import numpy as np
 
 from ds4jax.memory.pages import PAGE_TOKENS
 
-TIP, PAGE = "tip", "page"
+TAIL, PAGE = "tip", "page"  # as stored names spell them
 
 
 class Name(NamedTuple):
@@ -42,10 +42,10 @@ class BlockHashes:
             self._pages.append(self._name(part, (part + 1) * PAGE_TOKENS, PAGE))
         return self._pages[: length // PAGE_TOKENS]
 
-    def tip(self, length: int) -> Name:
+    def tail(self, length: int) -> Name:
         if len(self._pages) < length // PAGE_TOKENS:
             self.pages(length)
-        return self._name(length // PAGE_TOKENS, length, TIP)
+        return self._name(length // PAGE_TOKENS, length, TAIL)
 
     def parts(self, length: int) -> list[Name]:
-        return [*self.pages(length), self.tip(length)]
+        return [*self.pages(length), self.tail(length)]

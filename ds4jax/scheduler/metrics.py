@@ -1,69 +1,80 @@
-"""What the scheduler shows of itself."""
+"""What a scheduler shows of its model."""
 
-import dataclasses
+import functools
+import threading
 import time
+from typing import Any
 
+import jax
 import numpy as np
 
-from ds4jax.api.engine import Engine
-from ds4jax.messages import IN_RAM, ON_DEVICE, ON_DISK, Status
+from ds4jax.experts.pool import Pool
+from ds4jax.messages import IN_RAM, ON_DEVICE, ON_DISK
+from ds4jax.runtime.loading import LoadedModel
 from ds4jax.scheduler.prefix_cache import PrefixCache
 
 REFRESH_SECONDS = 0.9
 
 
-@dataclasses.dataclass
-class Counts:
-    prefilled_tokens: int = 0
-    cached_tokens: int = 0
-    decoded_tokens: int = 0
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
+class Compiles:
+    """Follows JAX's tracing, lowering and compiling, on any thread."""
+
+    def __init__(self) -> None:
+        self._lock, self._depth, self._lately = threading.Lock(), 0, False
+        self.programs, self.seconds = 0, 0.0  # a trace within another counts twice
+        jax.monitoring.register_scalar_listener(functools.partial(self._note, 1))
+        jax.monitoring.register_event_duration_secs_listener(functools.partial(self._note, -1))
+
+    def _note(self, change: int, event: str, seconds: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            with self._lock:
+                self._depth, self._lately = max(0, self._depth + change), True
+                self.programs += change < 0 and "backend_compile" in event
+                self.seconds += seconds * (change < 0)
+
+    def were_busy(self) -> bool:
+        """Since the last call."""
+        with self._lock:
+            lately, self._lately = self._lately, self._depth > 0
+        return lately
 
 
-class Watch:
-    """Only the scheduler's thread may `refresh`, which waits for the device. Any may read."""
+compiles = functools.cache(Compiles)
 
-    def __init__(self, engine: Engine, cache: PrefixCache) -> None:
-        self._engine, self._cache, self.counts = engine, cache, Counts()
-        self._shape = len(engine._files.expert_layouts), engine._files.config["expert_count"]
-        self._uses: dict[str, int] = {}
-        self.expert_map = np.full(self._shape, ON_DEVICE, np.uint8)
-        self._asked, self._refreshed = False, 0.0
-        self.refresh(idle=True)
 
-    def refresh(self, *, idle: bool) -> None:
+class ExpertMetrics:
+    """Where streamed experts are, and were found. `refresh` waits for the device; any thread may read."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self.uses, self.watched = model, dict[str, int](), False
+        self.tiers = np.full((len(model.files.expert_layouts), model.files.config["expert_count"]), ON_DEVICE, np.uint8)
+        self.refresh()
+
+    @property
+    def due(self) -> bool:
         """While there is work, only if somebody is looking."""
-        due = idle or (self._asked and time.monotonic() > self._refreshed + REFRESH_SECONDS)
-        if not due or not (traffic := self._engine.traffic):
-            return
-        self._asked, self._refreshed = False, time.monotonic()
-        self._uses = {"pool": traffic.from_pool, "ram": traffic.from_ram, "disk": traffic.from_disk}
-        tiers = np.full(self._shape, ON_DISK, np.uint8)
-        for in_ram, on_device in self._engine._runner.holdings():
-            tiers[*in_ram.T], tiers[*on_device.T] = IN_RAM, ON_DEVICE
-        self.expert_map = tiers
+        return self.watched and self._model.plan.streaming and time.monotonic() > self._refreshed + REFRESH_SECONDS
 
-    def ask(self) -> None:
-        """Somebody is looking."""
-        self._asked = True
+    def refresh(self) -> None:
+        self.watched, self._refreshed = False, time.monotonic()
+        if traffic := self._model.traffic():
+            self.uses = {"pool": traffic.from_pool, "ram": traffic.from_ram, "disk": traffic.from_disk}
+            tiers = np.full_like(self.tiers, ON_DISK)
+            for in_ram, on_device in self._model.pipeline.survey(Pool.holdings):
+                tiers[*in_ram.T], tiers[*on_device.T] = IN_RAM, ON_DEVICE
+            self.tiers = tiers
 
-    def _memory_bytes(self) -> dict[str, dict[str, int]]:
-        plan, tiers = self._engine._plan, self._cache.tiers
-        device = {
-            "dense weights": plan.dense_bytes,
-            "expert pool": plan.pool_bytes,
-            "contexts": plan.state_bytes,
-            "scratch": plan.scratch_bytes,
-        }
-        ram = {"expert cache": plan.host_bytes, "prefix cache": tiers["ram"].used_bytes}
-        disk = {
-            "experts": plan.expert_bytes * any(pool.calls_back for pool in self._engine.pools),
-            "prefix cache": tiers["disk"].used_bytes if "disk" in tiers else 0,
-        }
-        sizes = {"gpu": device, "ram": ram} if self._engine._device.platform == "gpu" else {"ram": device | ram}
-        return sizes | {"disk": disk}
 
-    def status(self, *, healthy: bool, running: int, waiting: int) -> Status:
-        counts = dataclasses.asdict(self.counts)
-        return Status(healthy, running, waiting, memory_bytes=self._memory_bytes(), expert_uses=self._uses, **counts)
+def memory_bytes(model: LoadedModel, cache: PrefixCache) -> dict[str, dict[str, int]]:
+    """By tier (gpu, if there is one; ram; disk), then by use."""
+    plan, cached = model.plan, {name: tier.used_bytes for name, tier in cache.tiers.items()}
+    device = {
+        "dense weights": plan.dense_bytes,
+        "expert pool": plan.pool_bytes,
+        "contexts": plan.state_bytes,
+        "scratch": plan.scratch_bytes,
+    }
+    ram = {"expert cache": plan.host_bytes, "prefix cache": cached["ram"]}
+    on_disk = any(pool.calls_back for pool in model.pipeline.pools)
+    sizes = {"gpu": device, "ram": ram} if model.device.platform == "gpu" else {"ram": device | ram}
+    return sizes | {"disk": {"experts": plan.expert_bytes * on_disk, "prefix cache": cached.get("disk", 0)}}

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from converters import Ds4jaxError
-from ds4jax.memory.pages import NotFinite, Pages
-from ds4jax.scheduler.block_hashes import TIP, BlockHashes, Name
+from ds4jax.scheduler.block_hashes import TAIL, BlockHashes, Name
 from ds4jax.scheduler.stores import Folder, Ram
 from ds4jax.scheduler.tier import Tier
 
@@ -15,24 +14,27 @@ from ds4jax.scheduler.tier import Tier
 class PrefixCache:
     """A snapshot goes to both tiers when it is taken, so that a crash loses none. For one thread."""
 
-    def __init__(self, pages: Pages, *, ram_bytes: int, folder: Path | None, disk_bytes: int) -> None:
-        self._pages, self.tiers = pages, {"ram": Tier(Ram(), ram_bytes)}
+    def __init__(
+        self, size_bytes: Callable[[int, int], int], *, ram_bytes: int, folder: Path | None, disk_bytes: int
+    ) -> None:
+        """`size_bytes` is that of a part of a snapshot of some length."""
+        self._size_bytes, self.tiers = size_bytes, {"ram": Tier(Ram(), ram_bytes)}
         if folder:
             self.tiers["disk"] = Tier(Folder(folder), disk_bytes)
 
     def longest(self, hashes: BlockHashes) -> int:
         """The length of the best snapshot to go on from. It leaves at least one token to be fed."""
-        tips = (tip for tier in self.tiers.values() for tip in tier.along(hashes, len(hashes.tokens) - 1))
-        return max((tip.length for tip in tips), default=0)
+        tails = (tail for tier in self.tiers.values() for tail in tier.along(hashes, len(hashes.tokens) - 1))
+        return max((tail.length for tail in tails), default=0)
 
-    def get(self, name: Name, part: int, length: int) -> bytes | bytearray | None:
+    def get(self, name: Name, part: int, length: int) -> bytes | None:
         """A part of a snapshot of this length. One that cannot be read is discarded."""
         for tier in self.tiers.values():
             if name in tier:
-                if name.kind == TIP:
+                if name.kind == TAIL:
                     tier.touch(name)
                 try:
-                    return tier.store.get(name, self._pages.size_bytes(part, length))
+                    return bytes(tier.store.get(name, self._size_bytes(part, length)))
                 except Ds4jaxError as error:
                     warnings.warn(f"{error}; it is dropped from the prefix cache", stacklevel=1)
                     tier.discard(name)
@@ -42,20 +44,21 @@ class PrefixCache:
         self,
         hashes: BlockHashes,
         length: int,
-        read: Callable[[int], bytes],
+        read: Callable[[int], bytes | None],
         *,
         shared: int,
         awaited: Sequence[BlockHashes],
     ) -> None:
-        """`read` gives a part of the state by its number. For the rest, see `Tier.reserve`."""
-        parts = {name: self._pages.size_bytes(part, length) for part, name in enumerate(hashes.parts(length))}
+        """`read` gives a part of the state by its number, or None if it is not finite. For the rest, see `Tier.reserve`."""
+        parts = {name: self._size_bytes(part, length) for part, name in enumerate(hashes.parts(length))}
         tiers = [tier for tier in self.tiers.values() if tier.reserve(parts, hashes, shared, awaited)]
-        with contextlib.suppress(NotFinite), contextlib.ExitStack() as on_failure:
+        with contextlib.ExitStack() as on_failure:
             for tier in tiers:
                 on_failure.callback(tier.abandon)
             for part, name in enumerate(parts):
                 if lacking := [tier for tier in tiers if name not in tier]:
-                    data = read(part)
+                    if (data := read(part)) is None:
+                        return
                     for tier in lacking:
                         tier.put(name, data)
             on_failure.pop_all()
@@ -63,8 +66,8 @@ class PrefixCache:
     def discard(self, hashes: BlockHashes) -> None:
         """Every snapshot that the hashes begins with, and all that share a page with one: any part may be at fault."""
         for tier in self.tiers.values():
-            for tip in tier.along(hashes, len(hashes.tokens)):
-                tier.discard(hashes.parts(tip.length)[0])
+            for tail in tier.along(hashes, len(hashes.tokens)):
+                tier.discard(hashes.parts(tail.length)[0])
 
     def close(self) -> None:
         for tier in self.tiers.values():

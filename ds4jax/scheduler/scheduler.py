@@ -1,152 +1,207 @@
-"""The queue of jobs, and the thread that does them."""
+"""Sharing a runner among sequences. Every token, whoever asks for it, comes from here.
+
+Its choices go by counts of tokens, and never by a clock: so the schedulers of several processes agree.
+"""
 
 import collections
-import contextlib
-import threading
-from collections.abc import Callable
-from pathlib import Path
+import itertools
+import time
+from collections.abc import Collection
 
-import numpy as np
-from jaxtyping import UInt8
-
-from converters import Ds4jaxError
-from ds4jax.api.engine import Engine
-from ds4jax.memory.machine import free_host_bytes
-from ds4jax.messages import Busy, Cancel, Job, Report, Status
+from ds4jax.messages import Chunk, Counts, Listener, Request, error_text
+from ds4jax.runtime.decode import MASK_LATE
+from ds4jax.runtime.decoder import Decoded
+from ds4jax.runtime.faults import StateLost
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Decode, Prefill, Start
 from ds4jax.scheduler.block_hashes import BlockHashes, digest
-from ds4jax.scheduler.metrics import Watch
+from ds4jax.scheduler.grammar import Grammar
 from ds4jax.scheduler.prefix_cache import PrefixCache
-from ds4jax.scheduler.sequence import Answer, error_text
-from ds4jax.scheduler.turns import Turns
+from ds4jax.scheduler.sequence import Sequence
+from ds4jax.scheduler.slots import MIN_SNAPSHOT_TOKENS, Slots
 
-AUTO_RAM_BYTES = 4 << 30
-AUTO_RAM_SHARE = 0.25  # of the RAM that the plan leaves
-
-
-def _auto_ram_bytes(engine: Engine) -> int:
-    plan = engine._plan
-    untouched = plan.state_bytes + plan.kv_ram_bytes + plan.scratch_bytes + plan.pool_bytes * plan.streaming
-    untouched = 0 if engine._device.platform == "gpu" else untouched
-    untouched += plan.host_bytes * any(pool.calls_back for pool in engine.pools)
-    return max(0, min(AUTO_RAM_BYTES, int(AUTO_RAM_SHARE * (free_host_bytes() - untouched))))
+SNAPSHOT_INTERVAL = 8192  # in a long prompt; or four chunks, if that is less
+# Prefill and decode share the device about evenly. For each kind of machine: the tokens of prefill that take as long
+# as a decode step, and the most that are done in one turn, since a change of turns costs a GPU several steps.
+TURNS = {("cpu", False): (8, 32), ("cpu", True): (8, 32), ("gpu", False): (32, 2048), ("gpu", True): (128, 2048)}
 
 
 class Scheduler:
-    """A `Backend`. It does as many jobs at once as the engine's plan has room for, and `queue` more may wait."""
+    """For one thread, but for `waiting`, to which any may append."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        *,
-        queue: int,
-        ram_bytes: int | None,
-        folder: Path | None,
-        disk_bytes: int,
-        on_fatal: Callable[[Exception], None] | None = None,
-    ) -> None:
-        """`ram_bytes` and `disk_bytes` are the prefix cache's budgets, and `folder` is its place on disk.
+    def __init__(self, runner: ModelRunner, ends: Collection[int], cache: PrefixCache | None = None) -> None:
+        """`ends` are the tokens that end a turn."""
+        self._runner, self._ends, self.counts = runner, ends, Counts()
+        self._origin = digest(f"{runner.model.digest} {runner.layout}".encode())
+        self.slots = Slots(runner, cache or PrefixCache(runner.size_bytes, ram_bytes=0, folder=None, disk_bytes=0))
+        self.waiting: collections.deque[Sequence] = collections.deque()
+        self.running: list[Sequence] = []  # those with a slot, the oldest first
+        self.looping = False  # the decode loop goes on by itself, and until it is stopped nothing else can run
+        self._involved: list[Sequence] = []  # in the latest work
+        self._tokens_per_step, self._turn_tokens = TURNS[runner.model.device.platform, runner.chunks.streaming]
+        self._prefilled, self._owed_steps, self._overtook = 0, 0, False
 
-        With `on_fatal`, an error that only a new process can cure stops the scheduler, and its jobs get no end.
+    def sequence(self, request: Request, listener: Listener, grammar: Grammar | None = None) -> Sequence:
+        """For `waiting`. The request has been checked."""
+        hashes = BlockHashes(self._origin, [*request.prompt, *request.answered])
+        return Sequence(request, listener, hashes, self._ends, grammar)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.running or self.waiting)
+
+    def step(self, *, pause: bool = False) -> None:
+        """A chunk of prefill, or a step of decode. With `pause`, the decode loop is not left running.
+
+        After an exception, every sequence will compute its state again: see `blame`.
         """
-        if not engine._peers.alone:
-            raise Ds4jaxError("a scheduler needs every card in one process: its choices go by this process's clock")
-        ram_bytes, self._on_fatal = _auto_ram_bytes(engine) if ram_bytes is None else ram_bytes, on_fatal
-        self.context, self._engine, self._seats = engine.context, engine, engine._plan.parallel
-        self._capacity, self._origin = self._seats + queue, digest(f"{engine._digest} {engine._pages}".encode())
-        self._cache = PrefixCache(engine._pages, ram_bytes=ram_bytes, folder=folder, disk_bytes=disk_bytes)
-        self._watch = Watch(engine, self._cache)
-        self._turns = Turns(engine, self._cache, self._watch.counts, raises_fatal=on_fatal is not None)
-        self._waiting: collections.deque[Answer] = collections.deque()
-        self._active: list[Answer] = []  # the oldest first
-        self._changed, self._stopped = threading.Condition(), ""  # why it takes no more jobs
-        self._thread = threading.Thread(target=self._run, name="ds4jax-scheduler", daemon=True)
-        self._thread.start()
-
-    def _running(self) -> int:
-        return sum(not answer.ended for answer in self._active)
-
-    def submit(self, job: Job, report: Callable[[Report], None]) -> Cancel:
-        job = job.checked(vocab=self._engine._vocab, context=self.context)
-        answer = Answer(
-            job, report, BlockHashes(self._origin, [*job.prompt, *job.answered]), self._engine.tokenizer.stops
-        )
-        with self._changed:
-            if self._stopped:
-                raise Ds4jaxError(self._stopped)
-            if self._running() + sum(not other.cancelled for other in self._waiting) >= self._capacity:
-                raise Busy(f"{self._capacity} requests are running or waiting already")
-            self._waiting.append(answer)
-            self._changed.notify()
-        return lambda: setattr(answer, "cancelled", True)
-
-    def status(self, *, watched: bool = True) -> Status:
-        """While there is work, figures that cost a wait for the device are kept up only if they are `watched`."""
-        if watched:
-            self._watch.ask()
-        with self._changed:
-            running, waiting = self._running(), sum(not answer.cancelled for answer in self._waiting)
-        return self._watch.status(healthy=self._turns.healthy and not self._stopped, running=running, waiting=waiting)
-
-    def expert_map(self, *, watched: bool = True) -> UInt8[np.ndarray, "layers experts"]:
-        if watched:
-            self._watch.ask()
-        return self._watch.expert_map
-
-    def close(self) -> None:
-        """Ends every job after the step in progress, and waits until the snapshots are on disk."""
-        with self._changed:
-            self._stopped = self._stopped or "the engine is shutting down"
-            self._changed.notify()
-        self._thread.join()
-
-    def _undisturbed(self) -> bool:
-        self._watch.refresh(idle=False)
-        with self._changed:
-            may_start = self._waiting and len(self._active) < self._seats
-            return not (self._stopped or may_start or any(answer.cancelled for answer in self._waiting))
-
-    def _settle(self) -> list[Answer]:
-        """Clears away what has ended, and gives the free seats out. Returns those that still wait."""
-        with self._changed:
-            waiting = list(self._waiting)
-        for answer in (*self._active, *waiting):
-            if answer.cancelled:
-                answer.end("cancelled")
-            elif self._stopped:
-                answer.end("failed", self._stopped)
-        for answer in [answer for answer in self._active if answer.ended]:
-            self._turns.finish(answer, self._active, waiting)
-        with self._changed:
-            self._active = [answer for answer in self._active if not answer.ended]
-            self._waiting = collections.deque(answer for answer in self._waiting if not answer.ended)
-            while self._waiting and len(self._active) < self._seats:
-                answer = self._waiting.popleft()
-                answer.seat = min(set(range(self._seats)) - {other.seat for other in self._active})
-                answer.start()
-                self._active.append(answer)
-            return list(self._waiting)
-
-    def _run(self) -> None:
-        fault = None
+        start = time.perf_counter()
         try:
-            with contextlib.suppress(Exception):  # a job will meet the fault again, and report it
-                self._turns.compile()
-            while (waiting := self._settle()) or self._active or not self._stopped:
-                self._watch.refresh(idle=not self._active)
-                if self._active:
-                    self._turns.take(self._active, waiting, self._undisturbed)
-                    continue
-                with self._changed:
-                    self._changed.wait_for(lambda: self._waiting or self._stopped)
-        except Exception as error:
-            fault = error
-        if fault and self._on_fatal:  # jobs that come meanwhile are not refused: they go to the next process too
-            self._cache.close()
-            self._on_fatal(fault)
-            return
-        with self._changed:
-            self._stopped = f"the engine has stopped: {error_text(fault)}" if fault else self._stopped
-            left, self._active, self._waiting = [*self._active, *self._waiting], [], collections.deque()
-        for answer in left:
-            answer.end("failed", self._stopped)
-        self._cache.close()
+            if work := self._decode(last=pause or self._is_wanted()) if self.looping else self.schedule():
+                self.update(work, self._runner.execute(work))
+                name = "prefill_seconds" if isinstance(work, Prefill) else "decode_seconds"
+                setattr(self.counts, name, getattr(self.counts, name) + time.perf_counter() - start)
+        except BaseException as error:
+            self._runner.reset()
+            self.slots.reset()
+            self.looping = False
+            if not isinstance(error, StateLost):
+                for sequence in self._involved:
+                    if sequence.cached:
+                        self.slots.distrust(sequence)
+            for sequence in self.running:
+                sequence.lose_state()
+            if not isinstance(error, StateLost):
+                raise
+
+    def blame(self, error: Exception) -> None:
+        """For what `step` raised. A sequence that meets two faults with no token between them fails."""
+        for sequence in self._involved:
+            if sequence.retried:
+                sequence.finish("failed", error_text(error))
+            sequence.retried = True
+
+    def _is_wanted(self) -> bool:
+        """Whether the device is, for anything but the loop that is running."""
+        waiting, running = list(self.waiting), self.running
+        if any(s.finished or s.cancelled or s.fault for s in (*waiting, *running)):
+            return True
+        admits = bool(waiting) and len(running) < self._runner.slots
+        return admits or (self._owed_steps <= 1 and not all(s.decoding for s in running))
+
+    def _retire(self) -> None:
+        """Clears away what has ended, and gives the free slots out."""
+        self._involved, waiting = [], list(self.waiting)
+        for sequence in (*self.running, *waiting):
+            if sequence.cancelled:
+                sequence.finish("cancelled")
+            if sequence.fault == MASK_LATE:
+                self.slots.forget(sequence)
+            elif sequence.fault:
+                if sequence.retried or sequence.fresh or not sequence.cached:
+                    sequence.finish("failed", f"the logits for token {sequence.drawn + 1} of the answer are not finite")
+                sequence.retried = True
+                self.slots.distrust(sequence)
+        for sequence in [sequence for sequence in self.running if sequence.finished]:
+            self.running.remove(sequence)
+            reason = sequence.finished and sequence.finished.reason
+            # For the next turn, or for a client that tries again.
+            if reason in ("stop", "length") or (reason == "cancelled" and not sequence.fresh):
+                self.slots.snapshot(sequence, [*self.running, *waiting])
+        for sequence in waiting:
+            if not sequence.finished and len(self.running) < self._runner.slots:
+                sequence.slot = self.slots.choose(sequence.hashes, {other.slot for other in self.running})
+                sequence.times.append(time.perf_counter())
+                self.running.append(sequence)
+            if sequence.finished or sequence in self.running:
+                self.waiting.remove(sequence)
+
+    def schedule(self) -> Prefill | Decode | None:
+        """While the decode loop is stopped. It moves states to and from slots by itself."""
+        self._retire()
+        left = {s: s.goal - self.slots.reach(s) for s in self.running if not s.decoding}
+        for sequence in [sequence for sequence, tokens in left.items() if not tokens]:
+            self._restore(sequence)
+            if sequence.position == sequence.goal:
+                self._start(sequence)
+                del left[sequence]
+        if not any(sequence.decoding for sequence in self.running):
+            self._prefilled = self._owed_steps = 0
+        elif not left or self._owed_steps > 0 or self._prefilled >= self._turn_tokens:
+            self._owed_steps += self._prefilled // self._tokens_per_step
+            self._prefilled = 0
+            return self._decode(last=False)
+        if not left:
+            return None
+        # The oldest, so that a prefix that several share is computed once; but every other time, a short one.
+        oldest, shortest = next(iter(left)), min(left, key=left.__getitem__)
+        self._overtook = not self._overtook and left[shortest] <= self._runner.chunks.largest < left[oldest]
+        return self._prefill(shortest if self._overtook else oldest)
+
+    def _restore(self, sequence: Sequence) -> None:
+        self._involved, before, cached = [sequence], sequence.position, sequence.cached
+        self.slots.restore(sequence)
+        self.counts.cached_tokens += max(0, sequence.cached - cached)
+        if sequence.position != before:
+            sequence.tell_progress()
+
+    def _start(self, sequence: Sequence) -> None:
+        request, answer = sequence.request, sequence.hashes.tokens[len(sequence.request.prompt) :]
+        work = Start(
+            sequence.slot,
+            request.prompt,
+            answer,
+            request.max_tokens - len(answer),
+            request.sampling,
+            request.seed or 0,
+            request.logit_bias,
+            sorted(self._ends),
+            masked=bool(sequence.grammar),
+            scored=request.top_logprobs is not None,
+            forced_acceptance=request.forced_acceptance,
+        )
+        self._runner.execute(work)
+        sequence.decoding, sequence.drafts = True, []
+
+    def _stop(self, sequence: Sequence, position: int) -> int:
+        """Where its next snapshot is due."""
+        least = max(position + 1, sequence.saved + MIN_SNAPSHOT_TOKENS)
+        return min([sequence.goal, *(boundary for boundary in sequence.request.boundaries if boundary >= least)])
+
+    def _prefill(self, sequence: Sequence) -> Prefill | None:
+        self._restore(sequence)
+        start, shared, tokens = sequence.position or 0, len(self.running) > 1, sequence.hashes.tokens
+        upcoming = self._runner.chunks.cut(self._stop(sequence, start) - start, shared=shared)
+        cuts, end = list(itertools.islice(upcoming, 1 if shared else self._runner.depth)), start
+        for length, size in cuts:
+            sequence.tell(Chunk(end, length, size))
+            end += length
+        following = tokens[end : end + next(upcoming, (0, 0))[0]]
+        return Prefill(sequence.slot, start, tokens[start:end], cuts, following) if cuts else None
+
+    def _decode(self, *, last: bool) -> Decode:
+        self._involved = batch = [sequence for sequence in self.running if sequence.decoding]
+        return Decode([s.slot for s in batch], {s.slot: s.masks() for s in batch if s.grammar}, last)
+
+    def update(self, work: Prefill | Decode, output: Decoded) -> None:
+        if isinstance(work, Prefill):
+            return self._prefilled_chunks(self._involved[0], work)
+        self.looping, self._owed_steps = output.running, max(0, self._owed_steps - len(output.steps))
+        for sequence in self._involved:
+            for step in output.steps:
+                count, drafted = (int(x[output.rows[sequence.slot]]) for x in (step.length, step.drafted))
+                self.counts.decoded_tokens += count
+                self.counts.drafted_tokens += drafted
+                self.counts.accepted_tokens += max(0, count - 1)
+                sequence.take(step, output.rows[sequence.slot])
+            self.slots.note(sequence.slot, sequence.hashes, sequence.position or 0)
+
+    def _prefilled_chunks(self, sequence: Sequence, work: Prefill) -> None:
+        sequence.position = position = work.start + len(work.tokens)
+        self.slots.note(sequence.slot, sequence.hashes, position)
+        overdue = position - sequence.saved >= min(SNAPSHOT_INTERVAL, 4 * self._runner.chunks.largest)
+        if not (ahead := self._stop(sequence, work.start) - position) or (overdue and ahead >= MIN_SNAPSHOT_TOKENS):
+            self.slots.snapshot(sequence, [*self.running, *list(self.waiting)])
+        self._prefilled += sum(size for _, size in work.cuts)
+        self.counts.prefilled_tokens += len(work.tokens)
+        sequence.tell_progress()

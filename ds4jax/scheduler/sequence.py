@@ -1,117 +1,119 @@
-"""A job while it is being done."""
+"""A request while it is being answered."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Float32
 
-from converters import Ds4jaxError
-from ds4jax.messages import Finished, Job, Leeway, Progress, Report, Timings, Token
-from ds4jax.runtime.sampler import seed_key
+from ds4jax.messages import Finished, Listener, Progress, Report, Request, Timings, Token, error_text
+from ds4jax.runtime.decode import Step
 from ds4jax.scheduler.block_hashes import BlockHashes
-
-
-def error_text(error: BaseException) -> str:
-    line = str(error).strip().partition("\n")[0]
-    return line if isinstance(error, Ds4jaxError) else f"{type(error).__name__}: {line}"
-
-
-def _with_probabilities(token: int, logits: Float32[np.ndarray, " vocab"], count: int) -> Token:
-    logs = logits - logits.max()
-    logs -= np.log(np.exp(logs).sum())
-    best = np.argpartition(-logs, min(count, logs.size - 1))[:count].tolist()
-    return Token(token, float(logs[token]), sorted(((i, float(logs[i])) for i in best), key=lambda pair: -pair[1]))
+from ds4jax.scheduler.grammar import Grammar
 
 
 @dataclasses.dataclass(eq=False)
-class Answer:
+class Sequence:
     """Its last token is never in its state: feeding that gives the next. So a prompt's last token is a decode step."""
 
-    job: Job
-    report: Callable[[Report], None]
-    hashes: BlockHashes  # the prompt, and the answer so far
+    request: Request
+    listener: Listener
+    hashes: BlockHashes  # of the prompt, and the answer so far
     ends: Collection[int]  # tokens that end a turn
-
-    seat: int = 0  # its row in the batch
+    grammar: Grammar | None
+    slot: int = 0
     position: int | None = None  # the tokens in its state, if it has one
-    cached: int = 0  # of those, the prompt's that were not computed for it
+    decoding: bool = False
+    drafts: list[int] = dataclasses.field(default_factory=list)  # that its next step will check
+    drafted: int = 0
+    accepted: int = 0
+    cached: int = 0  # tokens of the prompt that were not computed for it
     saved: int = 0  # the position of its latest snapshot
+    fault: int = 0  # of its latest step
     retried: bool = False  # after a fault, and until its next token
     cancelled: bool = False
-    ended: Finished | None = None
+    finished: Finished | None = None
 
     def __post_init__(self) -> None:
-        self.key, self.key_draws = seed_key(self.job.seed), 0  # for the draw after so many
-        self._times = [time.perf_counter()]  # of its coming, its start, and its first token
+        self.times = [time.perf_counter()]  # of its coming, its start, and its first token: only ever reported
 
     @property
     def drawn(self) -> int:
-        return len(self.hashes.tokens) - len(self.job.prompt)
+        return len(self.hashes.tokens) - len(self.request.prompt)
 
     @property
     def fresh(self) -> int:
-        """Tokens drawn here, and not before the job was resumed."""
-        return self.drawn - len(self.job.answered)
+        """Tokens drawn here, and not before the request was resumed."""
+        return self.drawn - len(self.request.answered)
 
     @property
     def goal(self) -> int:
         """The position from which it can decode."""
         return len(self.hashes.tokens) - 1
 
-    def start(self) -> None:
-        self._times.append(time.perf_counter())
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def lose_state(self) -> None:
+        self.position, self.decoding, self.saved, self.fault = None, False, 0, 0
+        self.cached *= bool(self.fresh)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """What goes wrong in a job's guide or listener ends that job, and no other."""
+        """What goes wrong in a sequence's grammar or listener ends that sequence, and no other."""
         try:
             yield
         except Exception as error:
-            self.end("failed", error_text(error))
+            self.finish("failed", error_text(error))
+
+    def tell(self, report: Report) -> None:
+        if not self.finished:
+            with self._alone():
+                self.listener(report)
 
     def tell_progress(self) -> None:
-        if not self.ended and not self.fresh:
-            with self._alone():
-                self.report(Progress(self.position or 0, self.cached))
+        if not self.fresh:
+            self.tell(Progress(self.position or 0, self.cached))
 
-    def leeway(self) -> Leeway:
-        """With its `tokens` set, and 0 if the answer has ended or must wait for its guide."""
-        if self.cancelled:
-            self.end("cancelled")
-        if not self.ended:
+    def masks(self) -> list[bytes | None]:
+        if self.grammar and not self.finished:
             with self._alone():
-                leeway = self.job.guide.leeway() if self.job.guide else Leeway()
-                watched = leeway.allowed is not None or self.job.top_logprobs is not None
-                most = 1 if watched else self.job.max_tokens - self.drawn
-                return leeway._replace(tokens=most if leeway.tokens is None else min(most, leeway.tokens))
-        return Leeway(tokens=0)
+                return self.grammar.masks(self.drafts)
+        return []
 
-    def take(self, token: int, logits: Callable[[], Float32[np.ndarray, " vocab"]]) -> None:
-        """Tokens that come after a cancellation are kept, since the state holds them, but are not reported."""
-        self.hashes.tokens.append(token)
-        self.position, self.retried = self.goal, False
-        if self.fresh == 1:
-            self._times.append(time.perf_counter())
-        if self.ended:
-            return
-        with self._alone():
-            count = self.job.top_logprobs
-            self.report(Token(token) if count is None else _with_probabilities(token, logits(), count))
+    def take(self, step: Step, row: int) -> None:
+        """Tokens that come after the end are kept, since the state holds them, but are not reported."""
+        tokens, self.fault = (
+            np.asarray(step.tokens)[row, : step.length[row]].tolist(),
+            self.fault or int(step.fault[row]),
+        )
+        self.drafts = step.next_tokens[row, 1 : step.next_length[row]].tolist()
+        self.drafted, self.accepted = self.drafted + int(step.drafted[row]), self.accepted + max(0, len(tokens) - 1)
+        for place, token in enumerate(tokens):
+            self.hashes.tokens.append(token)
+            self.position, self.retried = self.goal, False
+            if self.fresh == 1:
+                self.times.append(time.perf_counter())
+            if (top := self.request.top_logprobs) is None:
+                self.tell(Token(token))
+            else:
+                chosen, ids, values = (x[row, place] for x in step.logprobs)
+                self.tell(Token(token, float(chosen), tuple(zip(ids[:top].tolist(), values.tolist(), strict=False))))
             if token in self.ends:
-                self.end("stop")
+                self.finish("stop")
             elif self.cancelled:
-                self.end("cancelled")
-            elif self.drawn >= self.job.max_tokens:
-                self.end("length")
-            elif self.job.guide:
-                self.job.guide.push(token)
+                self.finish("cancelled")
+            elif self.drawn >= self.request.max_tokens:
+                self.finish("length")
+            elif self.grammar and not self.finished:
+                with self._alone():
+                    self.grammar.push(token)
 
-    def end(self, reason: Literal["stop", "length", "cancelled", "failed"], error: str = "") -> None:
-        if not self.ended:
-            self.ended = Finished(reason, Timings(*np.diff([*self._times, time.perf_counter()]).tolist()), error)
+    def finish(self, reason: Literal["stop", "length", "cancelled", "failed"], error: str = "") -> None:
+        if not self.finished:
+            timings = Timings(*np.diff([*self.times, time.perf_counter()]).tolist())
+            self.finished = Finished(reason, timings, error, self.drafted, self.accepted)
             with contextlib.suppress(Exception):  # nobody is left to tell
-                self.report(self.ended)
+                self.listener(self.finished)

@@ -1,135 +1,100 @@
-"""Where the answers' states are on the device."""
+"""The slot table: what each row of the runner's state holds, and bringing a sequence's state into one."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 
-from ds4jax.memory.pages import Pages
-from ds4jax.runtime.steps import State
-from ds4jax.scheduler.block_hashes import BlockHashes, Name
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Copy, Read, Write
+from ds4jax.scheduler.block_hashes import BlockHashes
 from ds4jax.scheduler.prefix_cache import PrefixCache
-from ds4jax.scheduler.sequence import Answer
+from ds4jax.scheduler.sequence import Sequence
+
+MIN_SNAPSHOT_TOKENS = 32  # fewer are as quick to compute again
 
 
-class Rows:
-    """A state of some sequences. It knows what each row last held, so that no page is written to it twice."""
+class Slots:
+    """A slot keeps its state after its sequence has ended, so that no page is written to it twice."""
 
-    def __init__(self, new_state: Callable[[int], State], count: int) -> None:
-        self._new_state, self.count = new_state, count
-        self.held: dict[int, tuple[BlockHashes, int]] = {}
-
-    @functools.cached_property
-    def state(self) -> State:
-        return self._new_state(self.count)
+    def __init__(self, runner: ModelRunner, cache: PrefixCache) -> None:
+        self._runner, self._cache = runner, cache
+        self.reset()
 
     def reset(self) -> None:
-        """After a step that consumed the state, and did not return."""
-        self.held.clear()
-        vars(self).pop("state", None)
+        """For a runner whose state is new."""
+        self._held: dict[int, tuple[BlockHashes, int]] = {}  # the least recently used first
+        self._blank = set(range(self._runner.slots))
 
-    def prefix_of(self, row: int, hashes: BlockHashes) -> int:
-        """The row's position, if the hashes goes on from there; or else 0."""
-        held, length = self.held.get(row, (hashes, 0))
-        return length if length < len(hashes.tokens) and held.tip(length) == hashes.tip(length) else 0
+    def note(self, slot: int, hashes: BlockHashes, length: int) -> None:
+        """After its state has moved on."""
+        self._held.pop(slot, None)
+        self._held[slot] = hashes, length
+        self._blank.discard(slot)
 
-    def fill(self, row: int, hashes: BlockHashes, length: int, write: Callable[[int, Name], State | None]) -> bool:
-        """`write` takes each part that the row lacks, and returns the new state; or None, if the part is lost."""
-        held, held_length = self.held.pop(row, (hashes, 0))
-        present = set(held.parts(held_length) if held_length else ())
+    def _prefix(self, slot: int, hashes: BlockHashes) -> int:
+        """The slot's position, if these tokens go on from there; or else 0."""
+        held, length = self._held.get(slot, (hashes, 0))
+        return length if length < len(hashes.tokens) and held.tail(length) == hashes.tail(length) else 0
+
+    def choose(self, hashes: BlockHashes, taken: Iterable[int]) -> int:
+        """The free one that holds most of these tokens; or else the one that was used longest ago."""
+        by_age = dict.fromkeys([*(slot for slot in range(self._runner.slots) if slot not in self._held), *self._held])
+        return max((slot for slot in by_age if slot not in taken), key=lambda slot: self._prefix(slot, hashes))
+
+    def reach(self, sequence: Sequence) -> int:
+        """The furthest position that it can have with no prefill."""
+        return max(
+            sequence.position or 0,
+            self._cache.longest(sequence.hashes),
+            *(self._prefix(s, sequence.hashes) for s in range(self._runner.slots)),
+        )
+
+    def _fill(self, slot: int, hashes: BlockHashes, length: int) -> bool:
+        """From another slot if one has it, or else from the cache. Fails if a part is lost from there."""
+        if self._prefix(slot, hashes) == length and (length or slot in self._blank):
+            return True
+        source = next((other for other in self._held if length and self._prefix(other, hashes) == length), None)
+        held, held_length = self._held.pop(slot, (hashes, 0))
+        self._blank.discard(slot)
+        present = set(held.pages(held_length))
         for part, name in enumerate(hashes.parts(length)):
-            if name not in present:
-                if (state := write(part, name)) is None:
-                    return False
-                self.state = state
-        self.held[row] = hashes, length
+            if name in present:
+                continue
+            if source is not None:
+                self._runner.execute(Copy(slot, part, length, source))
+            elif not length or (data := self._cache.get(name, part, length)) is not None:
+                self._runner.execute(Write(slot, part, length, data if length else None))
+            else:
+                return False
         return True
 
+    def restore(self, sequence: Sequence) -> None:
+        """To its `reach`."""
+        while (length := self.reach(sequence)) != sequence.position:
+            if not self._fill(sequence.slot, sequence.hashes, length):
+                sequence.lose_state()
+                continue
+            sequence.cached += 0 if sequence.fresh else length - (sequence.position or 0)
+            sequence.position = sequence.saved = length
+            self.note(sequence.slot, sequence.hashes, length)
 
-class Places:
-    """An answer is on the *bench*, a state of one sequence, to prefill, or to decode when it is the only one.
-
-    Otherwise it is in its seat, which is a row of the batch.
-    """
-
-    def __init__(
-        self, maker: Callable[[], Callable[[int], State]], seats: int, pages: Pages, cache: PrefixCache
-    ) -> None:
-        self.bench, self.batch = Rows(maker(), 1), Rows(maker(), seats)
-        self._pages, self._cache = pages, cache
-        self._benched: Answer | None = None
-
-    def reset(self) -> None:
-        self._benched = None
-        self.bench.reset()
-        self.batch.reset()
-
-    def of(self, answer: Answer) -> tuple[Rows, int]:
-        return (self.bench, 0) if answer is self._benched else (self.batch, answer.seat)
-
-    def note(self, answer: Answer) -> None:
-        """After its state has moved on."""
-        rows, row = self.of(answer)
-        rows.held[row] = answer.hashes, answer.position or 0
-
-    def leave(self, answer: Answer) -> None:
-        if answer is self._benched:
-            self._benched = None
-
-    def distrust(self, answer: Answer) -> None:
+    def distrust(self, sequence: Sequence) -> None:
         """Nothing that its state was built from is used again, but for snapshots that have given it a good token."""
-        if not answer.fresh:
-            self._cache.discard(answer.hashes)
-        self.leave(answer)
-        self.bench.held.clear()
-        self.batch.held.clear()
-        answer.position, answer.saved = None, 0
+        if not sequence.fresh:
+            self._cache.discard(sequence.hashes)
+        self._held.clear()
+        sequence.lose_state()
 
-    def reach(self, answer: Answer) -> int:
-        """The furthest position that it can have with no prefill."""
-        return max(answer.position or 0, self.bench.prefix_of(0, answer.hashes), self._cache.longest(answer.hashes))
+    def forget(self, sequence: Sequence) -> None:
+        self._held.pop(sequence.slot, None)
+        sequence.lose_state()
 
-    def _move(self, answer: Answer, source: Rows, source_row: int, target: Rows, row: int) -> None:
-        def copy(part: int, _: Name) -> State:
-            return self._pages.copy(source.state, source_row, target.state, row, part, length)
-
-        target.fill(row, answer.hashes, length := answer.position or 0, copy)
-
-    def clear_bench(self) -> None:
-        if answer := self._benched:
-            self._move(answer, self.bench, 0, self.batch, answer.seat)
-            self._benched = None
-
-    def _load(self, hashes: BlockHashes, length: int) -> bool:
-        def write(part: int, name: Name) -> State | None:
-            data = self._cache.get(name, part, length) if length else None
-            return None if length and data is None else self._pages.write(self.bench.state, 0, part, length, data)
-
-        return self.bench.fill(0, hashes, length, write)
-
-    def bring(self, answer: Answer) -> None:
-        """To the bench, and to its `reach`."""
-        if answer is not self._benched:
-            self.clear_bench()
-        in_place = answer is self._benched
-        while (length := self.reach(answer)) != answer.position:
-            if (length and length == self.bench.prefix_of(0, answer.hashes)) or self._load(answer.hashes, length):
-                answer.cached += 0 if answer.fresh else length - (answer.position or 0)
-                answer.position, answer.saved, in_place = length, length, True
-                break
-            if in_place:  # a part was lost after others had overwritten its state
-                answer.position, answer.saved, in_place = None, 0, False
-                answer.cached *= bool(answer.fresh)
-        if not in_place:
-            self._move(answer, self.batch, answer.seat, self.bench, 0)
-        self._benched = answer
-        self.note(answer)
-
-    def snapshot(self, answer: Answer, awaited: Sequence[Answer]) -> None:
-        (rows, row), length = self.of(answer), answer.position or 0
-        self._cache.put(
-            answer.hashes,
-            length,
-            lambda part: self._pages.read(rows.state, row, part, length),
-            shared=next(iter(answer.job.boundaries), 0),
-            awaited=[other.hashes for other in awaited if other is not answer],
-        )
-        answer.saved = length
+    def snapshot(self, sequence: Sequence, others: Iterable[Sequence]) -> None:
+        """If that is worth it. No snapshot that one of the `others` needs is dropped for it."""
+        if (length := sequence.position or 0) >= max(MIN_SNAPSHOT_TOKENS, sequence.saved + 1):
+            self._cache.put(
+                sequence.hashes,
+                length,
+                lambda part: self._runner.execute(Read(sequence.slot, part, length)),
+                shared=next(iter(sequence.request.boundaries), 0),
+                awaited=[other.hashes for other in others if other is not sequence],
+            )
+            sequence.saved = length

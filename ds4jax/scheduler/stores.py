@@ -12,10 +12,10 @@ from typing import Protocol
 from converters import Ds4jaxError
 from converters.files import PARTIAL_SUFFIX
 from ds4jax.memory.records import open_records, write_records
-from ds4jax.scheduler.block_hashes import PAGE, TIP, Name
+from ds4jax.scheduler.block_hashes import PAGE, TAIL, Name
 
 MAX_UNWRITTEN_BYTES = 512 << 20
-FILE_NAME = re.compile(rf"([0-9a-f]{{32}})-([0-9a-f]{{32}})-([1-9][0-9]{{0,8}})\.({TIP}|{PAGE})")
+FILE_NAME = re.compile(rf"([0-9a-f]{{32}})-([0-9a-f]{{32}})-([1-9][0-9]{{0,8}})\.({TAIL}|{PAGE})")
 
 
 class Store(Protocol):

@@ -1,10 +1,10 @@
-"""Snapshots within a budget. They form a tree, with pages for branches and tips for leaves."""
+"""Snapshots within a budget. They form a tree, with pages for branches and tails for leaves."""
 
 import collections
 import dataclasses
 from collections.abc import Iterable
 
-from ds4jax.scheduler.block_hashes import TIP, BlockHashes, Name
+from ds4jax.scheduler.block_hashes import TAIL, BlockHashes, Name
 from ds4jax.scheduler.stores import Store
 
 PASSED_AGEING = 8  # a snapshot that its conversation has moved on from ages so much faster
@@ -17,16 +17,16 @@ class _Use:
 
 
 class Tier:
-    """The oldest tip gives way, and with it the pages that no other needs."""
+    """The oldest tail gives way, and with it the pages that no other needs."""
 
     def __init__(self, store: Store, budget_bytes: int) -> None:
         self.store, self.budget_bytes, self.used_bytes, self._now = store, budget_bytes, 0, 0
         self._sizes: dict[Name, int] = {}
         self._names: dict[str, Name] = {}
         self._children: dict[str, set[Name]] = collections.defaultdict(set)
-        self._tips: dict[Name, _Use] = {}
+        self._tails: dict[Name, _Use] = {}
         for name, size_bytes in store.found():
-            self._now += name.kind == TIP
+            self._now += name.kind == TAIL
             self._enter(name, size_bytes)
         self._prune()
         self._make_room(0, set())
@@ -38,8 +38,8 @@ class Tier:
         self._sizes[name], self._names[name.key] = size_bytes + self.store.overhead_bytes, name
         self.used_bytes += self._sizes[name]
         self._children[name.parent].add(name)
-        if name.kind == TIP:
-            self._tips[name] = _Use(self._now)
+        if name.kind == TAIL:
+            self._tails[name] = _Use(self._now)
 
     def _remove(self, name: Name | None, spared: set[Name]) -> None:
         """With each page before it that then leads nowhere."""
@@ -47,7 +47,7 @@ class Tier:
             self.store.remove(name)
             self.used_bytes -= self._sizes.pop(name)
             self._names.pop(name.key, None)
-            self._tips.pop(name, None)
+            self._tails.pop(name, None)
             self._children[name.parent].remove(name)
             if not self._children[name.parent]:
                 del self._children[name.parent]
@@ -56,34 +56,34 @@ class Tier:
     def _prune(self) -> None:
         """Removes the pages of snapshots that were never finished."""
         for name in list(self._sizes):
-            if name.kind != TIP and name in self:
+            if name.kind != TAIL and name in self:
                 self._remove(name, set())
 
     def _make_room(self, size_bytes: int, spared: set[Name]) -> None:
         def age(name: Name) -> int:
-            return (self._now + 1 - self._tips[name].time) * (PASSED_AGEING if self._tips[name].passed else 1)
+            return (self._now + 1 - self._tails[name].time) * (PASSED_AGEING if self._tails[name].passed else 1)
 
         if self.used_bytes + size_bytes > self.budget_bytes:
-            for name in sorted(self._tips.keys() - spared, key=age, reverse=True):
+            for name in sorted(self._tails.keys() - spared, key=age, reverse=True):
                 if self.used_bytes + size_bytes <= self.budget_bytes:
                     break
                 self._remove(name, spared)
 
     def along(self, hashes: BlockHashes, most: int) -> list[Name]:
-        """The tips of the snapshots that the hashes's first `most` tokens begin with, the shortest first."""
-        tips, parent = [], hashes.origin
+        """The tails of the snapshots that the hashes's first `most` tokens begin with, the shortest first."""
+        tails, parent = [], hashes.origin
         for page in (*hashes.pages(most), None):
             near = self._children.get(parent, ())
-            lengths = {name.length for name in near if name.kind == TIP and name.length <= most}
-            tips += [tip for length in sorted(lengths) if (tip := hashes.tip(length)) in self]
+            lengths = {name.length for name in near if name.kind == TAIL and name.length <= most}
+            tails += [tail for length in sorted(lengths) if (tail := hashes.tail(length)) in self]
             if not page or page not in self:
                 break
             parent = page.key
-        return tips
+        return tails
 
-    def touch(self, tip: Name) -> None:
-        self._tips[tip] = _Use(self._now)
-        self.store.touch(tip)
+    def touch(self, tail: Name) -> None:
+        self._tails[tail] = _Use(self._now)
+        self.store.touch(tail)
 
     def reserve(self, parts: dict[Name, int], hashes: BlockHashes, shared: int, awaited: Iterable[BlockHashes]) -> bool:
         """Makes room for a snapshot's parts, given with their sizes, if that can be done.
@@ -94,14 +94,14 @@ class Tier:
         self._now += 1
         earlier = self.along(hashes, max(name.length for name in parts))
         spared = {name for name in parts if name in self}
-        for tip in earlier:
-            self._tips[tip].passed = True
-            if tip.length == shared or tip in parts:
-                spared.update(hashes.parts(tip.length))
-                self.touch(tip)
+        for tail in earlier:
+            self._tails[tail].passed = True
+            if tail.length == shared or tail in parts:
+                spared.update(hashes.parts(tail.length))
+                self.touch(tail)
         for other in awaited:
-            for tip in self.along(other, len(other.tokens) - 1)[-1:]:
-                spared.update(other.parts(tip.length))
+            for tail in self.along(other, len(other.tokens) - 1)[-1:]:
+                spared.update(other.parts(tail.length))
         needed = sum(size + self.store.overhead_bytes for name, size in parts.items() if name not in self)
         if needed + sum(self._sizes[name] for name in spared) > self.budget_bytes:
             return False
@@ -109,7 +109,7 @@ class Tier:
         return True
 
     def put(self, name: Name, data: bytes) -> None:
-        """After `reserve`: the parts that are lacking, in order. If the tip does not come, call `abandon`."""
+        """After `reserve`: the parts that are lacking, in order. If the tail does not come, call `abandon`."""
         self.store.put(name, data)
         self._enter(name, len(data))
 

@@ -4,7 +4,7 @@ import base64
 import dataclasses
 from collections.abc import Callable
 
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 from ds4jax.server.errors import Json
 from ds4jax.server.fields import Fields
 from ds4jax.server.settings import Settings

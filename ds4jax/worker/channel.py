@@ -1,76 +1,117 @@
-"""The socket between front and worker. Each message is a line of JSON: an array of a name and its arguments.
-
-To the worker:
-    load options            the first message
-    submit id job           an id comes again when its job is resumed
-    cancel id
-    leeway id mask tokens until
-    look                    somebody is watching the status
-    close
-
-To the front:
-    ready facts             or `failed`
-    failed text             a one-line error in loading or closing
-    fatal text              the device cannot be used any more
-    status fields computing `computing`: use of the CPU is now a sign of progress
-    experts rows            a digit for each expert's tier
-    chunk id position length size
-    progress id done cached
-    drawn id token logprob top
-    ended id reason timings error
-    ask id                  for leeway after the tokens drawn so far
-"""
+"""The messages between front and worker, and the socket that carries them."""
 
 import contextlib
-import json
+import os
 import queue
 import socket
 import threading
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
-type Message = list[Any]
+import msgspec
+
+from ds4jax.messages import CacheOptions, Message, Report, Request, Status
+
+
+class Load(Message, frozen=True):
+    """The first to the worker."""
+
+    model: str
+    options: dict[str, Any]  # of `LoadOptions`
+    drafts: dict[str, Any] = {}  # of `DraftOptions`
+    cluster: dict[str, Any] = {}  # of `ClusterOptions`
+    cache: CacheOptions = CacheOptions()
+
+
+class Submit(Message, frozen=True):
+    requests: dict[int, Request]  # a number comes again when its request is resumed
+
+
+class Withdraw(Message, frozen=True):
+    number: int
+
+
+class Look(Message, frozen=True):
+    """Somebody is watching the status."""
+
+
+class Close(Message, frozen=True):
+    """From a worker, it says that the process which it followed has closed."""
+
+
+class Limits(Message, frozen=True):
+    """The first to the front, as soon as there is a plan."""
+
+    context: int
+    vocab: int
+    stops: list[int]
+    slots: int
+
+
+class Ready(Message, frozen=True):
+    weights: str  # their digest
+    engine: str  # its description
+
+
+class Failed(Message, frozen=True):
+    """In loading or closing; or the device cannot be used any more."""
+
+    error: str
+
+
+class Shown(Message, frozen=True):
+    status: Status
+    computing: bool = False  # use of the CPU is now a sign of progress
+    experts: list[bytes] | None = None  # each one's tier, if that has changed
+
+
+class Reported(Message, frozen=True):
+    number: int
+    report: Report
+
+
+type Letter = Load | Submit | Withdraw | Look | Close | Limits | Ready | Failed | Shown | Reported
 
 
 class Channel:
     """With a thread for each direction, so that neither side ever waits for the other."""
 
-    def __init__(self, connection: socket.socket, receive: Callable[[Message | None], None]) -> None:
+    def __init__(self, connection: socket.socket, receive: Callable[[Letter | None], None]) -> None:
         """`receive` is given None when the other side has gone."""
-        self._connection, self._receive = connection, receive
-        self._outbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="ds4jax-send", daemon=True)
+        self._socket, self._receive = connection, receive
+        self._outbox: queue.SimpleQueue[Letter | None] = queue.SimpleQueue()
+        self.send: Callable[[Letter], None] = self._outbox.put
+        writing, reading = ([Connection(os.dup(connection.fileno()))] for _ in range(2))
+        self._writer = threading.Thread(target=self._write, name="ds4jax-send", args=writing, daemon=True)
         self._writer.start()
-        threading.Thread(
-            target=self._read, args=[connection.makefile("rb")], name="ds4jax-receive", daemon=True
-        ).start()
-
-    def send(self, *message: Any) -> None:
-        """It is encoded later, so nothing in it may change."""
-        self._outbox.put(message)
+        threading.Thread(target=self._read, name="ds4jax-receive", args=reading, daemon=True).start()
 
     def flush(self) -> None:
         """Nothing can be sent after this."""
-        self._outbox.put(())
+        self._outbox.put(None)
         self._writer.join()
 
     def close(self) -> None:
         """Drops what is unsent."""
         with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
         self.flush()
-        self._connection.close()
+        self._socket.close()
 
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):  # the reader will see it too
-            while True:
+    def _write(self, connection: Connection) -> None:
+        batch: list[Letter | None] = []
+        with contextlib.suppress(OSError), connection:  # the reader will see it too
+            while None not in batch:
                 batch = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
-                self._connection.sendall("".join(f"{json.dumps(message)}\n" for message in batch if message).encode())
-                if () in batch:
-                    return
+                connection.send_bytes(msgspec.msgpack.encode([letter for letter in batch if letter]))
 
-    def _read(self, lines: Any) -> None:
-        with contextlib.suppress(OSError, ValueError), lines:  # a kill can cut the last line short
-            for line in lines:
-                self._receive(json.loads(line))
-        self._receive(None)
+    def _read(self, connection: Connection) -> None:
+        decoder = msgspec.msgpack.Decoder(list[Letter])
+        try:
+            with contextlib.suppress(OSError, EOFError), connection:
+                while True:
+                    for letter in decoder.decode(connection.recv_bytes()):
+                        self._receive(letter)
+        finally:
+            self._receive(None)

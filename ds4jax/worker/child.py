@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ds4jax.worker.channel import Channel, Message
+from ds4jax.worker.channel import Channel, Letter
 from ds4jax.worker.parent_death import STACKS_SIGNAL
 
 WORKER = (sys.executable, "-P", "-m", "ds4jax.worker")
@@ -46,7 +46,7 @@ class Death(NamedTuple):
 class Child:
     """The thread that makes it must outlast it: Linux kills the worker when that thread ends."""
 
-    def __init__(self, receive: Callable[[Message | None], None], command: Sequence[str] = WORKER) -> None:
+    def __init__(self, receive: Callable[[Letter | None], None], command: Sequence[str] = WORKER) -> None:
         with contextlib.ExitStack() as on_failure:
             self._stacks = on_failure.enter_context(tempfile.TemporaryFile())
             ours, theirs = map(on_failure.enter_context, socket.socketpair())

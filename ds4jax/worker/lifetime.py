@@ -1,25 +1,25 @@
-"""One worker's time on duty: whether it is ready, has stalled, or has gone."""
+"""One worker's life: whether it is ready, has stalled, or has gone."""
 
 import queue
 import time
 from collections.abc import Callable
 
-from ds4jax.worker.channel import Message
+from ds4jax.messages import Token
+from ds4jax.worker.channel import Failed, Letter, Reported, Shown
 from ds4jax.worker.child import Child, Death
 
 TICK_SECONDS = 0.1
-PROGRESS = ("chunk", "progress", "drawn", "ended")
 
-type Event = tuple[Shift | None, Message | None]  # from a worker, or from the front itself
+type Event = tuple[Lifetime | None, Letter | None]  # from a worker, or from the front itself
 
 
-class Shift:
+class Lifetime:
     def __init__(self, launch: Callable[..., Child], events: queue.SimpleQueue[Event], stall_seconds: float) -> None:
         """With `stall_seconds` of 0, there is no limit."""
-        self._child, self._stall_seconds = launch(lambda message: events.put((self, message))), stall_seconds
+        self._child, self._stall_seconds = launch(lambda letter: events.put((self, letter))), stall_seconds
         self.send = self._child.send
         self.ready_at, self.over, self.error = 0.0, False, ""
-        self.worked = self.drew = False  # whether it has begun on any job, and got as far as a token
+        self.worked = self.drew = False  # whether it has begun on any request, and got as far as a token
         self._computing, self._stalled = False, False
         self._still_seconds, self._ticked_at = 0.0, time.monotonic()
 
@@ -35,17 +35,17 @@ class Shift:
     def dismiss(self, error: str) -> None:
         self.over, self.error = True, error
 
-    def hear(self, message: Message | None) -> bool:
-        """Returns whether the message concerns others too."""
-        match message:
+    def hear(self, letter: Letter | None) -> bool:
+        """Returns whether the letter concerns others too."""
+        match letter:
             case None:
                 self.over = True
-            case ["failed" | "fatal", error]:
+            case Failed(error):
                 self.dismiss(error)
-            case ["status", _, computing]:
+            case Shown(_, computing):
                 self._computing = computing
-            case [name, *_] if name in PROGRESS:
-                self._still_seconds, self.worked, self.drew = 0.0, True, self.drew or name == "drawn"
+            case Reported(_, report):
+                self._still_seconds, self.worked, self.drew = 0.0, True, self.drew or isinstance(report, Token)
         return not self.over
 
     def tick(self, *, has_work: Callable[[], bool]) -> bool:

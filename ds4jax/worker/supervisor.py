@@ -1,83 +1,99 @@
-"""Keeping a worker alive, and its jobs going."""
+"""Keeping a worker alive, and its requests going."""
 
 import contextlib
 import dataclasses
+import functools
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
+import msgspec
 import numpy as np
 from jaxtyping import UInt8
 
 from converters import Ds4jaxError
-from ds4jax.messages import Cancel, Job, Report, Status
-from ds4jax.scheduler.sequence import error_text
+from ds4jax.messages import Cancel, Counts, Finished, Listener, Request, Status, error_text
+from ds4jax.worker.channel import Close, Limits, Load, Look, Ready, Reported, Shown, Submit, Withdraw
 from ds4jax.worker.child import Child, Death
-from ds4jax.worker.in_flight import Ledger
-from ds4jax.worker.lifetime import TICK_SECONDS, Event, Shift
-from ds4jax.worker.metrics import Gauges
+from ds4jax.worker.in_flight import InFlight
+from ds4jax.worker.lifetime import TICK_SECONDS, Event, Lifetime
 from ds4jax.worker.reports import write_report
 
-MAX_FAILED_STARTS = 5  # in a row. A death with no job to blame is one, unless the worker had answered, or idled long.
+MAX_FAILED_STARTS = (
+    5  # in a row. A death with no request to blame is one, unless the worker had answered, or idled long.
+)
 SETTLED_SECONDS = 60
 OUTSIDE_STRIKE = 1 / 16  # what a kill from outside counts for. Not nothing: daemons that guard the memory kill so too.
 BACK_OFF_SECONDS = 1.0  # after the first; then twice as long each time
 
 
 class Supervisor:
-    """A `Backend`. One thread starts the workers, reads their messages, and calls the jobs' listeners and guides."""
+    """A `Backend`. One thread starts the workers, reads their messages, and calls the requests' listeners."""
 
-    context: int
-    _ledger: Ledger
+    context = 0
+    _in_flight: InFlight
 
     def __init__(
         self,
-        options: dict[str, Any],
+        load: Load,
         *,
         queue_size: int,
         stall_seconds: float,
         say: Callable[[str], None],
-        on_giving_up: Callable[[], None],
+        on_end: Callable[[], None],
         launch: Callable[..., Child] = Child,
     ) -> None:
-        """Waits for the first worker to load, and raises its error if it cannot. `options` go to each worker."""
-        self._options, self._queue_size, self._stall_seconds = options, queue_size, stall_seconds
-        self._say, self._on_giving_up, self._launch = say, on_giving_up, launch
+        """Waits for the first worker's plan, and raises its error if it has none. `load` goes to each worker.
+
+        `on_end` is called if it closes by itself: no worker can be started, or the process that it followed has closed.
+        """
+        self._load, self._queue_size, self._stall_seconds = load, queue_size, stall_seconds
+        self._say, self._on_end, self._launch = say, on_end, launch
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._gauges, self._facts = Gauges(), dict[str, Any]()
-        self._shift: Shift | None = None
-        self._closing, self._watched, self._error, self._started = False, False, "", threading.Event()
+        self._shown, self._earlier, self._tiers = (
+            Status(starting="loading", progress=0),
+            Status(),
+            np.zeros((0, 0), np.uint8),
+        )
+        self._worker: Lifetime | None = None
+        self._ready: Ready | None = None  # the latest
+        self._closing, self._watched, self._error, self._planned = False, False, "", threading.Event()
         self._thread = threading.Thread(target=self._run, name="ds4jax-supervisor", daemon=True)
         self._thread.start()
-        self._started.wait()
-        if not self._facts:
+        self._planned.wait()
+        if not self.context:
             raise Ds4jaxError(self._error)
 
-    def submit(self, job: Job, report: Callable[[Report], None]) -> Cancel:
-        number = self._ledger.admit(job, report)
-        self._events.put((None, ["submit"]))
+    def submit(self, *requests: tuple[Request, Listener]) -> list[Cancel]:
+        def cancel(number: int) -> None:
+            self._in_flight.mark_cancelled(number)
+            self._events.put((None, Withdraw(number)))
 
-        def cancel() -> None:
-            self._ledger.mark_cancelled(number)
-            self._events.put((None, ["cancel", number]))
+        numbers = self._in_flight.admit(*requests)
+        self._events.put((None, Submit({})))
+        return [functools.partial(cancel, number) for number in numbers]
 
-        return cancel
+    def _totals(self) -> Status:
+        """Counts go on from those of earlier workers."""
+        shown, earlier = self._shown, self._earlier
+        counts = {name: getattr(shown, name) + getattr(earlier, name) for name in vars(Counts())}
+        uses = {tier: count + earlier.expert_uses.get(tier, 0) for tier, count in shown.expert_uses.items()}
+        return dataclasses.replace(shown, **counts, expert_uses=earlier.expert_uses | uses, restarts=earlier.restarts)
 
     def status(self) -> Status:
-        self._watched, (running, waiting) = True, self._ledger.count()
-        healthy = bool((shift := self._shift) and shift.serving)
-        return dataclasses.replace(self._gauges.status, healthy=healthy, running=running, waiting=waiting)
+        self._watched, (running, waiting), status = True, self._in_flight.count(), self._totals()
+        healthy = bool((worker := self._worker) and worker.serving)
+        return dataclasses.replace(status, healthy=healthy, running=running, waiting=waiting)
 
     def expert_map(self) -> UInt8[np.ndarray, "layers experts"]:
         self._watched = True
-        return self._gauges.expert_map
+        return self._tiers
 
     def close(self) -> None:
-        """Ends every job, and waits until the worker has written its files. Raises what has gone wrong for good."""
-        self._ledger.close("the engine is shutting down")
-        self._events.put((None, ["close"]))
+        """Ends every request, and waits until the worker has written its files. Raises what has gone wrong for good."""
+        self._in_flight.close("the engine is shutting down")
+        self._events.put((None, Close()))
         self._thread.join()
         error, self._error = self._error, ""
         if error:
@@ -88,98 +104,100 @@ class Supervisor:
             self._keep_workers()
         except Exception as error:
             self._error = error_text(error)
-        self._started.set()
-        if self._facts:
-            self._ledger.close(self._error)
-            self._ledger.fail_all()
+        self._planned.set()
+        if self.context:
+            self._in_flight.close(self._error)
+            self._in_flight.fail_all()
             if not self._closing:
-                self._on_giving_up()
+                self._on_end()
 
     def _keep_workers(self) -> None:
         failures = 0.0
         while not self._closing:
-            death, shift = self._employ()
+            death, worker = self._run_worker()
             if self._closing:
-                if shift and shift.ready_at and death.status != 0:
-                    raise Ds4jaxError(shift.error or f"the worker failed as it shut down: {death.cause}")
+                if worker and worker.ready_at and death.status != 0:
+                    raise Ds4jaxError(worker.error or f"the worker failed as it shut down: {death.cause}")
                 return
-            if not self._facts:
-                raise Ds4jaxError((shift and shift.error) or f"the worker could not start: {death.cause}")
-            strike, had_work = OUTSIDE_STRIKE if death.from_outside else 1, bool(self._ledger.sent)
-            blames = had_work and shift and shift.worked
-            if shift and (shift.drew or (shift.age_seconds > SETTLED_SECONDS and not had_work)):
+            if not self._ready:
+                raise Ds4jaxError((worker and worker.error) or f"the worker could not start: {death.cause}")
+            strike, had_work = OUTSIDE_STRIKE if death.from_outside else 1, bool(self._in_flight.sent)
+            blames = had_work and worker and worker.worked
+            if worker and (worker.drew or (worker.age_seconds > SETTLED_SECONDS and not had_work)):
                 failures = 0
             elif not blames:
                 failures += strike
-            self._mourn(death, strike if blames else 0)
+            self._report_death(death, self._ready.engine, strike if blames else 0)
             if failures >= MAX_FAILED_STARTS:
                 raise Ds4jaxError(f"the worker cannot be started again: {death.cause}")
             deadline = time.monotonic() + (BACK_OFF_SECONDS * 2 ** (failures - 1) if failures >= 1 else 0)
             while not self._closing and time.monotonic() < deadline:
                 self._attend()
 
-    def _employ(self) -> tuple[Death, Shift | None]:
+    def _run_worker(self) -> tuple[Death, Lifetime | None]:
         """A worker's whole life."""
         try:
-            self._shift = shift = Shift(self._launch, self._events, self._stall_seconds)
+            self._worker = worker = Lifetime(self._launch, self._events, self._stall_seconds)
         except OSError as error:
             return Death(f"no process could be made: {error.strerror}", None, "", False), None
         try:
-            shift.send("load", self._options)
-            while not shift.over and not (self._closing and not shift.ready_at):
+            worker.send(self._load)
+            while not worker.over and not (self._closing and not worker.ready_at):
                 self._attend()
-                if shift.tick(has_work=lambda: self._closing or bool(self._ledger.sent)) and self._watched:
+                if worker.tick(has_work=lambda: self._closing or bool(self._in_flight.sent)) and self._watched:
                     self._watched = False
-                    shift.send("look")
+                    worker.send(Look())
         finally:
-            self._shift = None
-            death = shift.end()
-        return death, shift
+            self._worker = None
+            death = worker.end()
+        return death, worker
 
     def _attend(self) -> None:
         """To the next event, if one comes soon."""
-        shift, send = self._shift, self._shift.send if self._shift else lambda *_: None
+        worker, send = self._worker, self._worker.send if self._worker else lambda _: None
         try:
-            source, message = self._events.get(timeout=TICK_SECONDS)
+            source, letter = self._events.get(timeout=TICK_SECONDS)
         except queue.Empty:
             return
-        if source and (source is not shift or not source.hear(message)):
+        if source and (source is not worker or not source.hear(letter)):
             return
-        match message:
-            case ["status", fields, _]:
-                return self._gauges.show(fields)
-            case ["experts", rows]:
-                return self._gauges.show_experts(rows)
-            case ["ready", facts] if source:
-                self._welcome(source, facts)
-            case ["cancel", number]:
-                self._ledger.cancel(number, send)
-            case ["close"]:
+        match letter:
+            case Shown(status, _, experts):
+                self._shown = status
+                self._tiers = self._tiers if experts is None else np.array(list(map(bytearray, experts)), np.uint8)
+                return
+            case Limits() if not self.context:
+                self._in_flight, self.context = InFlight(letter, self._queue_size), letter.context
+                # A later worker might choose less, with less memory free, and requests were admitted for this one.
+                self._load = msgspec.structs.replace(self._load, options=self._load.options | {"context": self.context})
+                self._planned.set()
+            case Limits():
+                self._in_flight.limits = letter
+            case Ready(weights) if source and self._ready and weights != self._ready.weights:
+                source.dismiss("the model's files have changed")
+            case Ready() if source:
+                self._ready, source.ready_at = letter, time.monotonic()
+            case Withdraw(number):
+                self._in_flight.cancel(number, send)
+            case Close() if not self._closing:
                 self._closing = True
-                send("close")
-            case [name, _, *_]:
-                self._ledger.hear(message, send)
-                if name != "ended":
+                self._on_end() if source else send(letter)
+            case Reported(number, report):
+                self._in_flight.hear(number, report, send)
+                if not isinstance(report, Finished):
                     return
-        if shift and shift.serving and not self._closing:
-            self._ledger.dispatch(send)
+        if worker and worker.serving and not self._closing:
+            self._in_flight.dispatch(send)
 
-    def _welcome(self, shift: Shift, facts: dict[str, Any]) -> None:
-        if not self._facts:
-            limits = {name: facts[name] for name in ("context", "vocab", "stops", "seats")}
-            self._ledger, self.context = Ledger(queue=self._queue_size, **limits), facts["context"]
-            # A later worker might choose less, with less memory free, and jobs were admitted for this one.
-            self._options = self._options | {"engine": self._options["engine"] | {"context": self.context}}
-        elif facts["weights"] != self._facts["weights"]:
-            return shift.dismiss("the model's files have changed")
-        self._facts, self._ledger.seats, shift.ready_at = facts, facts["seats"], time.monotonic()
-        self._started.set()
-
-    def _mourn(self, death: Death, strike: float) -> None:
-        settings = self._options | {"queue": self._queue_size, "stall_seconds": self._stall_seconds}
-        where = write_report(death, engine=self._facts["engine"], settings=settings, jobs=self._ledger.facts())
-        self._gauges.note_restart()
-        refused = self._ledger.take_back(death.cause, strike)
+    def _report_death(self, death: Death, engine: str, strike: float) -> None:
+        settings = msgspec.structs.asdict(self._load) | {
+            "queue": self._queue_size,
+            "stall_seconds": self._stall_seconds,
+        }
+        where = write_report(death, engine=engine, settings=msgspec.to_builtins(settings), jobs=self._in_flight.facts())
+        earlier = dataclasses.replace(self._totals(), restarts=self._earlier.restarts + 1)
+        self._earlier, self._shown = earlier, Status(memory_bytes=earlier.memory_bytes)
+        refused = self._in_flight.take_back(death.cause, strike)
         with contextlib.suppress(OSError, ValueError):  # a closed log must not end the server
-            counts = f"{len(self._ledger.tasks)} requests kept, {refused} refused"
+            counts = f"{len(self._in_flight.entries)} requests kept, {refused} refused"
             self._say(f"warning: the worker failed: {death.cause}; {counts}; {where}")

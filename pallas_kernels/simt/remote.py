@@ -1,6 +1,7 @@
 """What lies outside a kernel's arrays: the host's memory, and the clock."""
 
 import ctypes
+import time
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,8 @@ from jaxtyping import Int32
 from pallas_kernels.simt import lowering
 from pallas_kernels.simt.launch import interpreting, primitive
 from pallas_kernels.simt.registers import THREADS, Operand, Registers, broadcast, full
+
+POLL_SECONDS = 2e-4
 
 
 def address_of(memory: np.ndarray) -> Int32[np.ndarray, "2"]:
@@ -22,8 +25,14 @@ def words_at(address: Int32[np.ndarray, "2"], first: int, count: int) -> Int32[n
     return np.ctypeslib.as_array((ctypes.c_int32 * count).from_address(start))
 
 
-def load_remote(address: tuple[Array, Array], row_words: int, row: Array, column: Operand) -> Registers:
-    """`[..., 4]` words of a matrix in the host's pinned memory. `column` is a multiple of four."""
+def load_remote(
+    address: tuple[Array, Array], row_words: int, row: Array, column: Operand, *, volatile: bool = False
+) -> Registers:
+    """`[..., 4]` words of a matrix in the host's pinned memory. `column` is a multiple of four.
+
+    Words that the host may have changed since the program began are `volatile`.
+    """
+    opcode = "ld.volatile.global" if volatile else "ld.global.nc.L1::no_allocate.L2::128B"
     operands = broadcast(*address, row, column)
     arrays, count = [x.value for x in operands], 4 * len(operands[0].value)
 
@@ -33,7 +42,7 @@ def load_remote(address: tuple[Array, Array], row_words: int, row: Array, column
 
     def build(*operands: list) -> list:
         text = f"{{.reg .b64 a; mov.b64 a, {{$4, $5}}; mad.wide.u32 a, $6, {4 * row_words}, a; "
-        text += "mad.wide.u32 a, $7, 4, a; ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {$0,$1,$2,$3}, [a];}"
+        text += f"mad.wide.u32 a, $7, 4, a; {opcode}.v4.b32 {{$0,$1,$2,$3}}, [a];}}"
         return [x for inputs in zip(*operands, strict=True) for x in lowering.ptx(text, inputs, [jnp.int32] * 4)]
 
     return Registers(primitive(twin, build, arrays, count, jnp.int32), (*operands[0].shape, 4))
@@ -58,6 +67,34 @@ def store_remote(
             lowering.ptx(text, inputs)
 
     primitive(twin, build, [x.value for x in operands], 0, jnp.int32)
+
+
+def fence_remote() -> None:
+    """The host sees this thread's earlier stores before any that come after."""
+    primitive(lambda *_: None, lambda *_: lowering.ptx("fence.acq_rel.sys;", []), [full((), 0).value], 0, jnp.int32)
+
+
+def poll(words: Int32[np.ndarray, " words"], least: int, seconds: float) -> np.int32:
+    """Returns the first word when it is at least so much, or when the time is up."""
+    deadline = time.monotonic() + seconds
+    while (word := words[0]) < least and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return word
+
+
+def await_remote(address: tuple[Array, Array], least: Array, seconds: float) -> Registers:
+    """`poll`, of the host's word at this address. Later loads see what the host wrote before it."""
+
+    def twin(low: np.ndarray, high: np.ndarray, least: np.ndarray) -> np.ndarray:
+        return np.full((1, THREADS), poll(words_at(np.array([low[0, 0], high[0, 0]]), 0, 1), least[0, 0], seconds))
+
+    def build(*operands: list) -> list:
+        text = "{.reg .b64 a, now, end; .reg .b32 word; .reg .pred p; mov.b64 a, {$1, $2}; mov.u64 end, %globaltimer; "
+        text += f"add.u64 end, end, {int(seconds * 1e9)}; again: ld.acquire.sys.global.b32 word, [a]; "
+        text += "mov.u64 now, %globaltimer; setp.lt.s32 p, word, $3; setp.lt.and.u64 p, now, end, p; @p bra again; "
+        return lowering.ptx(text + "mov.b32 $0, word;}", [scalars[0] for scalars in operands], [jnp.int32])
+
+    return Registers(primitive(twin, build, [x.value for x in broadcast(*address, least)], 1, jnp.int32), ())
 
 
 def microseconds() -> Registers:

@@ -8,7 +8,7 @@ import pytest
 from converters import Ds4jaxError
 from ds4jax.chat.requests import ChatRequest, Finish, Prefilling, Text, TooLong
 from ds4jax.messages import Busy, Finished, Progress, Token
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 from tests.chat.markup import TOOLS
 from tests.chat.scripted import shared_length
 

@@ -16,7 +16,7 @@ from prompt_toolkit.application import create_app_session
 from ds4jax.chat.requests import ChatRequest, Finish, Prefilling, Reasoning, Text, TooLong, Usage
 from ds4jax.cli.chat import chat
 from ds4jax.messages import Timings
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 
 TEMPLATE = ChatRequest(filters=SamplingParams(temperature=0.25), max_tokens=9)
 STATISTICS = "prompt: 30 tokens, 10 cached, 40.0 tokens/s; answer: 5 tokens, 2.0 tokens/s"

@@ -14,7 +14,7 @@ from ds4jax.memory.pages import NotFinite
 from ds4jax.memory.plan import GIB, make_plan, state_size
 from ds4jax.models.base import LayerCache
 from ds4jax.models.qwen.model import Block, QwenFlashNext
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 from ds4jax.scheduler.scheduler import Scheduler
 from pallas_kernels.sparse.records import views
 from tests.memory.test_plan import FLASH

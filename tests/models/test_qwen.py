@@ -10,7 +10,7 @@ import ds4jax
 from converters import Ds4jaxError, open_model
 from ds4jax.runtime.drafters.head import HeadDrafter
 from ds4jax.runtime.drafters.lookup import LookupDrafter
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 from ds4jax.scheduler.scheduler import Scheduler
 from pallas_kernels.delta.rule import SPAN, delta_rule
 from tests.qwen_files import (

@@ -17,7 +17,7 @@ from ds4jax.messages import Finished, Job, Token
 from ds4jax.models.base import MAX_ROLLBACK
 from ds4jax.models.granite.attention import SPAN
 from ds4jax.runtime.chunks import CHUNK_SIZES
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 from ds4jax.scheduler.scheduler import Scheduler
 from tests.model_files import in_float32, write_deepseek
 from tests.qwen_files import load_unoptimised, qwen_weights, write_qwen

@@ -8,7 +8,7 @@ import pytest
 
 from converters import Ds4jaxError
 from ds4jax.chat.requests import ChatRequest
-from ds4jax.runtime.sampler import SamplingParams
+from ds4jax.options import SamplingParams
 from ds4jax.server.app import APIS, Settings
 from ds4jax.server.errors import Refusal
 from ds4jax.server.fields import Fields

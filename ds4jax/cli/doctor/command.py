@@ -1,52 +1,52 @@
 """`doctor`."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 import ds4jax
-from ds4jax.checks import limit_bytes
-from ds4jax.cli.common import MODEL_HELP, progress_bar
+from ds4jax.checks import kernels_off
+from ds4jax.cli.common import MODEL_HELP
 from ds4jax.cli.doctor.kernels import kernel_checks
 from ds4jax.cli.doctor.model import model_checks, model_disk
 from ds4jax.cli.doctor.report import Check, Finding, findings, line
 from ds4jax.cli.doctor.system import system_checks
-from ds4jax.cli.loading import Context, Loading, with_loading
+from ds4jax.cli.loading import DRAFTING, Loading, with_loading
 from ds4jax.cli.plan import memory_lines
+from ds4jax.console import progress_bar
 from ds4jax.memory import machine
-from ds4jax.runtime.kernels import choose_backend, kernels_off
-from ds4jax.runtime.opening import planned
+from ds4jax.runtime.kernels import choose_backend
+from ds4jax.runtime.opening import gpu_limits, planned
 
 
 def _machine_checks(loading: Loading) -> Iterator[Check]:
-    limits = machine.GpuLimits(limit_bytes("gpu_memory", loading.gpu_memory), loading.vram_reserve_mib * machine.MIB)
+    options, limits = loading.options, gpu_limits(loading.options)
     try:
-        device = machine.find_device(loading.options["device"], limits, None if loading.layer_split else 1)
+        device = machine.find_device(options.device, limits, None if options.layer_split else 1)
     except ds4jax.Ds4jaxError as error:
         missing = Finding("FAILED", str(error), "the checks below are of the CPU")
         yield Check("GPU", lambda: missing)
         device = machine.find_device("cpu", limits)
     yield from system_checks(device, limits)
     if choose_backend(device, "bfloat16", (), frozenset()) != "reference":
-        yield from kernel_checks(device, kernels_off("kernels", loading.kernels))
+        yield from kernel_checks(device, kernels_off("kernels", options.kernels))
 
 
-def _model_checks(model: str, context: int | None, loading: Loading) -> Iterator[Check]:
+def _model_checks(model: str, loading: Loading) -> Iterator[Check]:
     """Each is run before the next is asked for. Memory is planned as for `--check`."""
-    loading = dataclasses.replace(loading, check=True)
+    options = loading.but(check=True).options
     made: dict[str, Any] = {}
 
     def plan() -> Finding:
-        with planned(model, context=context, mtp=None, **loading.plan_options) as (files, _, device, _, plan):
+        with planned(model, options) as (files, _, device, _, plan):
             made.update(files=files, plan=plan)
             return Finding("ok", "\n".join(memory_lines(plan, gpu=device.platform == "gpu")))
 
     def load() -> Finding:
         with progress_bar("loading") as progress:
-            made["engine"] = ds4jax.load(model, context=context, progress=progress, **loading.options)
+            made["engine"] = ds4jax.load(model, progress=progress, **vars(options))
         return Finding("ok", str(made["engine"]))
 
     yield Check("plan", plan, "the checks of the model cannot run until this is put right")
@@ -58,17 +58,16 @@ def _model_checks(model: str, context: int | None, loading: Loading) -> Iterator
         yield from model_checks(made["engine"])
 
 
-@with_loading
+@with_loading(without=("parallel", *DRAFTING))
 def doctor(
     model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Default: test the machine alone.")] = None,
-    context: Context = None,
     *,
     loading: Loading,
 ) -> None:
     """Test this machine, and a model if one is given, and print a report for a bug tracker."""
     loading.stay_alone("doctor")
     statuses = []
-    for checks in (_machine_checks(loading), () if model is None else _model_checks(model, context, loading)):
+    for checks in (_machine_checks(loading), () if model is None else _model_checks(model, loading)):
         for name, finding in findings(checks):
             print(line(name, finding), flush=True)
             statuses.append(finding.status)

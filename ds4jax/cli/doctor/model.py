@@ -13,7 +13,6 @@ from ds4jax.cli.doctor.system import SLOW_DISK
 from ds4jax.memory.forecast import disk_rate
 from ds4jax.memory.plan import Plan, size_text
 from ds4jax.models.deepseek.config import INDEXED_RATIO
-from pallas_kernels.checker import Checker
 
 QUESTIONS = {
     "What is the capital of France?": "paris",
@@ -52,25 +51,25 @@ def _answers(engine: Engine) -> Finding:
 
 
 def _perplexity(engine: Engine) -> Finding:
-    bos = engine._files.vocabulary.bos
+    bos = engine.loaded.files.vocabulary.bos
     tokens = ([] if bos is None else [bos]) + engine.tokenizer.encode(TEXT)
     text = f"{(value := engine.perplexity(tokens)):,.1f} over {len(tokens)} tokens; the bound is {MAX_PERPLEXITY}"
     return Finding("ok" if value <= MAX_PERPLEXITY else "FAILED", text, DAMAGE)
 
 
 def _checked(engine: Engine) -> Finding:
-    selecting = INDEXED_RATIO * engine._files.config.get("attention.indexer.top_k", 0)
+    selecting = INDEXED_RATIO * engine.loaded.files.config.get("attention.indexer.top_k", 0)
     wanted = (selecting // GROUP + 1) * GROUP + DECODE_STEPS // 2
     tokens = np.resize(engine.tokenizer.encode(TEXT), min(wanted, engine.context))
     prompt, steps = np.split(tokens, [max(1, len(tokens) - DECODE_STEPS)])
-    engine._runner.start_afresh(checker := Checker())
+    checker = engine.loaded.pipeline.start_afresh(check=True)
     try:
         session = engine.session()
         session.prefill(prompt)
         for token in steps:
             session.decode(token)
     finally:
-        engine._runner.start_afresh(None)
+        engine.loaded.pipeline.start_afresh(check=False)
     errors = ", ".join(f"{kernel} {100 * error:.2f}%" for kernel, error in sorted(checker.worst.items()))
     text = f"{len(prompt):,} tokens of prefill and {len(steps)} of decode: "
     text += f"every kernel agrees with its reference\n{errors}" if errors else "every operation is finite"
@@ -79,8 +78,8 @@ def _checked(engine: Engine) -> Finding:
 
 def model_checks(engine: Engine) -> Iterator[Check]:
     """The answers come from the programs that an ordinary run has."""
-    if engine._runner.checker:
-        engine._runner.start_afresh(None)
+    if any(stage.checker for stage in engine.loaded.pipeline.stages.values()):
+        engine.loaded.pipeline.start_afresh(check=False)
     yield Check("answers", lambda: _answers(engine), DAMAGE)
     yield Check("perplexity", lambda: _perplexity(engine), DAMAGE)
     advice = "turn a kernel that differs off with --kernels=-NAME, and please report it; or else suspect the file"

@@ -26,6 +26,7 @@ from ds4jax.experts.link import link_to
 from ds4jax.memory import machine
 from ds4jax.memory.forecast import SAMPLE_BYTES, link_rate
 from ds4jax.memory.plan import GIB, MIB, size_text
+from ds4jax.runtime.allocator import holds_its_place
 from pallas_kernels import MIN_COMPUTE_CAPABILITY
 
 PLUGIN = "jax-cuda13-plugin"
@@ -119,6 +120,12 @@ def _link(device: jax.Device) -> Finding:
     return Finding("ok" if rate >= SLOW_LINK else "warning", f"{rate / 1e9:.1f} GB/s from RAM to the card", advice)
 
 
+def _allocator(device: jax.Device) -> Finding:
+    if holds_its_place(device):
+        return Finding("ok", "XLA gives a freed buffer its place again, so the decode loop's launches can be replayed")
+    return Finding("warning", "XLA moves buffers, so each call of a step is slow", "unset XLA_PYTHON_CLIENT_ALLOCATOR")
+
+
 def _cache_folder() -> Path | None:
     machine.keep_compiled_programs()
     folder = jax.config.jax_compilation_cache_dir
@@ -164,7 +171,9 @@ def _program_cache() -> Finding:
 
 def system_checks(device: jax.Device, limits: machine.GpuLimits) -> list[Check]:
     on_card = "see whether nvidia-smi works, and whether another program has the card"
-    of_card = [Check(run.__name__[1:], functools.partial(run, device), on_card) for run in (_pinning, _link)]
+    of_card = [
+        Check(run.__name__[1:], functools.partial(run, device), on_card) for run in (_pinning, _link, _allocator)
+    ]
     return [
         Check("versions", _versions),
         Check("driver", _driver, on_card),

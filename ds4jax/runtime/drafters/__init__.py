@@ -1,1 +1,1 @@
-"""Speculative decoding: several guessed tokens are checked in one step."""
+"""Speculative decoding: a drafter guesses the next tokens, and one step checks them all."""

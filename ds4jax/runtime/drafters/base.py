@@ -1,32 +1,38 @@
 """What a source of drafts must do. Nothing that it proposes can change the answer."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Float32, Int32
 
-from ds4jax.runtime.sampler import Sampler
-from ds4jax.runtime.steps import Hidden
+from ds4jax.models.base import Batch, LayerCache
 
-
-class Draft(NamedTuple):
-    """A step's input: the latest token, the guesses, then padding. It may stay on the device, unread."""
-
-    tokens: Int32[Array | np.ndarray, "1 size"]
-    length: Int32[Array | np.ndarray, " 1"]
+# From logits, the drafts so far (then −1) and their number, to the token that the model would draw from those logits.
+type Choose = Callable[[Float32[Array, "batch vocab"], Int32[Array, "batch most"], Array], Int32[Array, " batch"]]
+type Proposal = tuple[LayerCache, Int32[Array, "batch most"], Int32[Array, " batch"]]
 
 
 class Drafter(Protocol):
-    """Serves one answer."""
+    """A pytree of pure, batched functions, which are traced into the decode loop.
 
-    reach: int | None  # how many of the prompt's last positions `follow` must be shown; None is all
-    cost: float  # of one guess, in decode steps
+    Its cache is one more layer's, and part of every snapshot: so what it holds for a position may depend on no later
+    token.
+    """
 
-    def follow(self, hidden: Hidden, following: Int32[Array, "1 tokens"], count: Int32[Array, " 1"]) -> None:
-        """Is shown, in order, the model's last hidden state at `count` more positions, and the token after each."""
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The layers whose outputs it reads."""
 
-    def propose(self, history: Int32[np.ndarray, " tokens"], sampler: Sampler, limit: int) -> Draft | None:
-        """Guesses up to `limit` tokens, and changes nothing here: the proposal may go unused.
+    @property
+    def cost(self) -> float:
+        """Of one draft, in decode steps."""
 
-        `sampler` is a copy that will draw as the real one does, given the same logits.
+    def cache_shapes(self, batch: int, context: int) -> LayerCache: ...
+
+    def observe(self, cache: LayerCache, taps: Sequence[Any], batch: Batch) -> LayerCache:
+        """Is shown every token that the model keeps, in order."""
+
+    def propose(self, cache: LayerCache, batch: Batch, choose: Choose, min_p: Array, most: int) -> Proposal:
+        """Guesses what follows each sequence's one token: as many as its length says, unless it is less sure than
+        `min_p` before that. Also returns how many. It may write to the cache from the token's position on.
         """

@@ -1,46 +1,55 @@
-"""How many drafts are worth checking.
+"""How many drafts are worth checking, for each sequence, on the device.
 
-No clock is read. Steps of different sizes round differently, so a choice made by timing would let the machine's load
+No clock is read. Steps of different widths round differently, so a choice made by timing would let the machine's load
 change the text that a seed gives.
 """
 
 from typing import NamedTuple
 
-HALF_LIFE_TOKENS = 32  # of the evidence; as it fades, a drafter that was given up on is tried again
-PRIOR_HITS, PRIOR_MISSES = 1.9, 0.1
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float32, Int32
+
+FADE = 0.9  # of the evidence, at each step that adds to it
+DOUBT = 0.25  # misses that a drafter starts with
+PATIENCE = 16  # steps with no draft, after which a drafter that costs something rests
+PROBE_PERIOD = 4  # a resting one still guesses one token in so many. The next token shows for free if it was right.
 
 
 class Costs(NamedTuple):
-    """What a step with drafts takes beyond a decode step, in decode steps."""
+    """In decode steps of one sequence."""
 
-    fixed: float
-    per_draft: float
+    wide: float  # of a step's having room for drafts
+    per_token: float  # of each further token in a step, which brings experts of its own
 
 
 def assumed_costs(platform: str, *, streaming: bool) -> Costs:
-    """A draft brings experts of its own, which are most of a step unless they are resident on a GPU."""
     if streaming:
         return Costs(0.1, 0.6)
-    return Costs(0.2, 0.15) if platform == "gpu" else Costs(0.5, 0.35)
+    return Costs(0.1, 0.16) if platform == "gpu" else Costs(0.5, 0.35)
 
 
-class Pacer:
-    """Takes each draft to be right with one probability, provided that those before it were."""
+class Pacing(NamedTuple):
+    """Each draft is taken to be right with one probability, provided that those before it were."""
 
-    def __init__(self, costs: Costs) -> None:
-        self._costs, self._hits, self._misses = costs, 0.0, 0.0
+    hits: Float32[Array, "*batch"]
+    misses: Float32[Array, "*batch"]
+    idle: Int32[Array, "*batch"]  # steps since the last that had drafts
+    guess: Int32[Array, "*batch"]  # at the next token, whether or not it is checked as a draft; or −1
 
-    def record(self, asked: int, accepted: int) -> None:
-        """Is told of every pass, with drafts or without."""
-        fade = 0.5 ** ((1 + accepted) / HALF_LIFE_TOKENS)
-        self._hits, self._misses = fade * self._hits + accepted, fade * self._misses + (accepted < asked)
+    def record(self, drafted: Array, accepted: Array, first: Int32[Array, " batch"]) -> "Pacing":
+        """After a step that drew `first`, and then one more token for each draft that it accepted."""
+        guessed, right = self.guess >= 0, self.guess == first
+        hits, missed = jnp.maximum(accepted, right), guessed & (~right | (accepted < drafted))
+        fade = jnp.where(guessed, FADE, 1)
+        return self._replace(hits=fade * self.hits + hits, misses=fade * self.misses + missed)
 
-    def limit(self, most: int) -> int:
-        """The number of drafts, up to `most`, that promises the most tokens for their cost."""
-        hits, misses = self._hits + PRIOR_HITS, self._misses + PRIOR_MISSES
+    def best_count(self, costs: Costs, draft_cost: float, active: Bool[Array, " batch"], most: int) -> Array:
+        """The number that promises the most tokens for its cost, if every sequence of the batch takes as many."""
+        counts, sequences = jnp.arange(1 + most), active.sum()
+        tokens = jnp.cumsum((self.hits / (self.hits + self.misses + DOUBT))[:, None] ** counts, axis=1)
+        steps = 1 + costs.per_token * (sequences * (1 + counts) - 1) + costs.wide * (counts > 0) + draft_cost * counts
+        return (tokens / steps).argmax(1)
 
-        def speed(drafts: int) -> float:
-            tokens = sum((hits / (hits + misses)) ** i for i in range(1 + drafts))
-            return tokens / (1 + self._costs.fixed + drafts * self._costs.per_draft) if drafts else 1.0
 
-        return max(range(1 + most), key=speed)
+UNTRIED = Pacing(np.float32(0), np.float32(0), np.int32(PATIENCE), np.int32(-1))  # type: ignore[arg-type]

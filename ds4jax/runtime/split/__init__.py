@@ -1,1 +1,1 @@
-"""A model split by layers over several devices, each of which is a *card*."""
+"""A model split by layers over several devices, each of which is a pipeline stage."""

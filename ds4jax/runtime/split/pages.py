@@ -1,29 +1,26 @@
 """A split state in parts, whose bytes are those that one device would give."""
 
 import collections
-import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Buffer, Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ds4jax.memory.pages import Pages
-from ds4jax.memory.plan import Card
-from ds4jax.models.base import LayerCache
-from ds4jax.runtime.split.peers import Peers, is_local
-from ds4jax.runtime.split.pipeline import cut_state, join_states
-from ds4jax.runtime.steps import State
+from ds4jax.memory.machine import is_local
+from ds4jax.memory.pages import Caches, Pages
+from ds4jax.memory.plan import StagePlan
+from ds4jax.runtime.split.peers import Peers
 
 
 def _stacks(pages: Pages, part: int, length: int) -> dict[Any, tuple[int, int]]:
-    """The rows of each stack, and the bytes in a row. A stack's key is the same on every card that has leaves in it."""
+    """The rows of each stack, and the bytes in a row. A stack's key is the same on every stage with leaves in it."""
     return {
-        (index < len(pages._log), like.shape[0], like.shape[2:], like.dtype): (
+        (index < len(pages.kv), like.shape[0], like.shape[2:], like.dtype): (
             rows,
             like.size // like.shape[0] * like.dtype.itemsize,
         )
-        for index, (like, rows) in enumerate(pages._shapes(part, length))
+        for index, (like, rows) in enumerate(pages.shapes(part, length))
     }
 
 
@@ -32,42 +29,37 @@ def _next_stack(data: io.BytesIO, rows: int, row_bytes: int) -> np.ndarray:
 
 
 class SplitPages(Pages):
-    """Leaves are stacked in the order of their layers, so a row of the whole is the cards' rows, end to end."""
+    """Leaves are stacked in the order of their layers, so a row of the whole is the stages' rows, end to end."""
 
-    def __init__(
-        self, shapes_for: Callable[[int], Sequence[LayerCache]], cards: Sequence[Card], peers: Peers, kind: type[Pages]
-    ) -> None:
-        """Each card's share is moved by a `kind` of its own."""
+    def __init__(self, shapes: Caches, stages: Sequence[StagePlan], peers: Peers, kind: type[Pages]) -> None:
+        """Each stage's share is moved by a `kind` of its own."""
+        super().__init__(shapes, peers.home)
+        spans = [slice(stage.layers.start, stage.layers.stop) for stage in stages]
+        self._peers, self._each = peers, [kind(shapes[span], s.device) for span, s in zip(spans, stages, strict=True)]
+        self._local = {index: span for index, span in enumerate(spans) if is_local(stages[index].device)}
 
-        def own_shapes(layers: range, context: int) -> Sequence[LayerCache]:
-            return shapes_for(context)[layers.start : layers.stop]
+    def _change(self, caches: Caches, change: Callable[[int, Caches], Caches]) -> Caches:
+        changed = list(caches)
+        for index, span in self._local.items():
+            changed[span] = change(index, caches[span])
+        return changed
 
-        super().__init__(shapes_for, peers.home)
-        self._cards, self._peers = cards, peers
-        self._each = [kind(functools.partial(own_shapes, card.layers), card.device) for card in cards]
-        self._local = {index: card for index, card in enumerate(cards) if is_local(card.device)}
+    def copy(self, caches: Caches, source: int, slot: int, part: int, length: int) -> Caches:
+        return self._change(caches, lambda index, own: self._each[index].copy(own, source, slot, part, length))
 
-    def _change(self, state: State, change: Callable[[int, State], State]) -> State:
-        parts = {index: cut_state(state, card) for index, card in self._local.items()}
-        return join_states(state, self._cards, {index: change(index, part) for index, part in parts.items()})
-
-    def copy(self, source: State, source_row: int, state: State, row: int, part: int, length: int) -> State:
-        def copy(index: int, own: State) -> State:
-            return self._each[index].copy(cut_state(source, self._cards[index]), source_row, own, row, part, length)
-
-        return self._change(state, copy)
-
-    def read(self, state: State, row: int, part: int, length: int) -> bytes:
-        own = [self._each[i].read(cut_state(state, card), row, part, length) for i, card in self._local.items()]
-        data, columns = io.BytesIO(b"".join(self._peers.gather_bytes(b"".join(own)))), collections.defaultdict(list)
+    def read(self, caches: Caches, slot: int, part: int, length: int) -> bytes | None:
+        own = [self._each[index].read(caches[span], slot, part, length) for index, span in self._local.items()]
+        if None in (shares := [share for process in self._peers.gather(own) for share in process]):
+            return None
+        data, columns = io.BytesIO(b"".join(shares)), collections.defaultdict(list)
         for pages in self._each:
             for key, shape in _stacks(pages, part, length).items():
                 columns[key].append(_next_stack(data, *shape))
         return b"".join(np.hstack(columns[key]).tobytes() for key in _stacks(self, part, length))
 
-    def write(self, state: State, row: int, part: int, length: int, data: bytes | bytearray | None) -> State:
+    def write(self, caches: Caches, slot: int, part: int, length: int, data: Buffer | None) -> Caches:
         shares = [None] * len(self._each) if data is None else self._shares(io.BytesIO(data), part, length)
-        return self._change(state, lambda index, own: self._each[index].write(own, row, part, length, shares[index]))
+        return self._change(caches, lambda index, own: self._each[index].write(own, slot, part, length, shares[index]))
 
     def _shares(self, data: io.BytesIO, part: int, length: int) -> list[bytes]:
         left, shares = {key: _next_stack(data, *shape) for key, shape in _stacks(self, part, length).items()}, []

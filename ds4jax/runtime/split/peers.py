@@ -5,36 +5,43 @@ It all goes by collectives, which gloo has for CPUs and NCCL for GPUs. So every 
 
 import contextlib
 import functools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from converters import Ds4jaxError
+from ds4jax.console import say
+from ds4jax.memory.machine import is_local
+from ds4jax.options import ClusterOptions
 from ds4jax.runtime import programs
-from ds4jax.runtime.stage import StateLost
+from ds4jax.runtime.faults import StateLost
 
-_ACROSS = PartitionSpec("card")
+_ACROSS = PartitionSpec("process")
 _DATA, _FAILED, _STATE_LOST = range(3)
 
-_gather = functools.partial(lax.all_gather, axis_name="card", tiled=True)
-_pass_on = functools.partial(lax.ppermute, axis_name="card", perm=[(0, 1)])
-_add = functools.partial(lax.psum, axis_name="card")
+_gather = functools.partial(lax.all_gather, axis_name="process", tiled=True)
+_pass_on = functools.partial(lax.ppermute, axis_name="process", perm=[(0, 1)])
+_add = functools.partial(lax.psum, axis_name="process")
 
 
-def is_local(device: jax.Device) -> bool:
-    return device.process_index == device.client.process_index()
+def join(cluster: ClusterOptions) -> None:
+    """Waits for the other processes, if there are any."""
+    if cluster.coordinator:
+        say(f"waiting for {cluster.processes} processes at {cluster.coordinator}")
+        arguments = cluster.coordinator, cluster.processes, cluster.process_id
+        jax.distributed.initialize(*arguments, cluster_detection_method="deactivate")
 
 
 @functools.cache
 def _program(function: Callable[[Array], Array], devices: tuple[jax.Device, ...]) -> tuple[Any, NamedSharding]:
-    mesh = Mesh(np.array(devices), "card")
+    mesh = Mesh(np.array(devices), "process")
     across = jax.shard_map(function, mesh=mesh, in_specs=_ACROSS, out_specs=_ACROSS, check_vma=False)
     return programs.program(across), NamedSharding(mesh, _ACROSS)
 
@@ -51,8 +58,8 @@ class Peers:
     all, and `together` gives that word for a process that has left by an exception.
     """
 
-    def __init__(self, cards: Sequence[jax.Device]) -> None:
-        self._homes = list({device.process_index: device for device in cards}.values())  # each process's last
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self._homes = list({device.process_index: device for device in devices}.values())  # each process's last
         self.alone = len(self._homes) <= 1
 
     @property
@@ -79,8 +86,8 @@ class Peers:
         return [data for _, data in words]
 
     def gather(self, value: Any) -> list[Any]:
-        """Likewise, for what JSON can hold."""
-        return [json.loads(data) for data in self.gather_bytes(json.dumps(value).encode())]
+        """Likewise, for what MessagePack can hold."""
+        return [msgspec.msgpack.decode(data) for data in self.gather_bytes(msgspec.msgpack.encode(value))]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -95,14 +102,14 @@ class Peers:
             raise _first_error(self._exchange(kind, text.encode(errors="replace"))) or error from error
         self.gather_bytes()
 
-    def hand(self, array: Any, shape: tuple[int, ...], source: jax.Device, target: jax.Device) -> Any:
-        """Moves a float32 array. It is None in a process that does not have it, before and after."""
+    def hand(self, arrays: Any, like: Any, source: jax.Device, target: jax.Device) -> Any:
+        """Moves a pytree of these shapes. It is None in a process that does not have it, before and after."""
         if source.process_index == target.process_index:
-            return jax.device_put(array, target) if is_local(target) else None
+            return jax.device_put(arrays, target) if is_local(target) else None
         if is_local(target):
-            array = jnp.zeros(shape, jnp.float32, device=target)
+            arrays = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=target), like)
         self.gather_bytes()
-        moved = None if array is None else _collective(_pass_on, array, (source, target))
+        moved = jax.tree.map(lambda x: _collective(_pass_on, x, (source, target)), arrays)
         return moved if is_local(target) else None
 
     def spread(self, array: Any, shape: tuple[int, ...]) -> Array:
@@ -127,6 +134,3 @@ def _first_error(words: list[tuple[int, bytes]]) -> _Agreed | None:
         if kind != _DATA:
             return (_AgreedStateLost if kind == _STATE_LOST else _Agreed)(f"in process {process}: {text.decode()}")
     return None
-
-
-ALONE = Peers(())

@@ -1,31 +1,14 @@
-"""Reading `layer_split`, and choosing the devices for it."""
+"""Choosing the devices for a `layer_split`."""
 
 import collections
 import itertools
 import operator
-import re
-from typing import Any
 
 import jax
 
 from converters import Ds4jaxError
 
 _order = operator.attrgetter("process_index", "id")
-
-
-def split_setting(name: str, value: Any) -> tuple[int, ...] | None:
-    """The first layer of each card but the first: none for None. Reads "auto" as None."""
-    if value is None:
-        return ()
-    text = ",".join(map(repr, value)) if isinstance(value, list | tuple) else str(value).strip().lower()
-    if text == "auto":
-        return None
-    if not re.fullmatch(r"[0-9]{1,9}( ?, ?[0-9]{1,9})*", text):
-        raise Ds4jaxError(f"{name} must be 'auto', a layer's number, or several such as '16,32'; not {value!r}")
-    starts = tuple(map(int, text.split(",")))
-    if any(start >= end for start, end in itertools.pairwise((0, *starts))):
-        raise Ds4jaxError(f"{name} {text} leaves a card with no layer: the numbers must rise, from 1 or more")
-    return starts
 
 
 def _named(starts: tuple[int, ...] | None) -> str:

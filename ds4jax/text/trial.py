@@ -5,6 +5,7 @@ ends the process, and thirty patterns under one `allOf` keep it busy, where noth
 """
 
 import functools
+import re
 import signal
 import subprocess
 import sys
@@ -17,19 +18,23 @@ MAX_CPU_SECONDS = 2.0
 PROGRAM = """
 import resource, signal, sys, threading
 sys.path.append(sys.argv[1])
-from _lib import LLMatcher, LLTokenizer
+from _lib import LLMatcher, LLParserLimits, LLTokenizer
 
 grammar = sys.stdin.buffer.read().decode()
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 signal.setitimer(signal.ITIMER_PROF, float(sys.argv[2]))
 threading.stack_size(2**21)
-threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()).start()
+def run():
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # some faults show only now
+    sys.stdout.buffer.write(matcher.get_error().encode())
+threading.Thread(target=run).start()
 """
 
 
 @functools.lru_cache(maxsize=64)
 def try_grammar(grammar: str) -> None:
-    """Returns if compiling it ends well or with an error of the library's own. It may name only the tokens 0 to 255."""
+    """Raises if it cannot be enforced. It may name only the tokens 0 to 255."""
     import llguidance
 
     command = [sys.executable, "-I", "-S", "-c", PROGRAM, llguidance.__path__[0], str(MAX_CPU_SECONDS)]
@@ -44,3 +49,11 @@ def try_grammar(grammar: str) -> None:
     if trial.returncode:
         cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Ds4jaxError(f"the process that checks a schema failed: {cause}")
+    if trial.stdout:
+        raise Ds4jaxError(f"the schema cannot be enforced: {cause_of(trial.stdout.decode())}")
+
+
+def cause_of(error: str) -> str:
+    """One line, without the excerpt of the grammar that follows it."""
+    message = re.split(r"\n *[0-9]+ \||<non-verbose/>|, traceback:", error)[0]
+    return " ".join(message.rpartition("JSON schema: ")[2].split())[:200]

@@ -1,0 +1,46 @@
+"""Notes and progress, on standard error. Only results go to standard output."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, *, of_bytes: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. Elsewhere, a line for each tenth, at most one a second."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        figures = [DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn()] * of_bytes
+        bar = Progress(label, BarColumn(), *figures, console=console, transient=True)
+        task = bar.add_task(label)
+
+        def draw(done: int, total: int) -> None:
+            if not bar.live.is_started:  # only now, so that a download can show its own
+                bar.start()
+                console.show_cursor()  # Ctrl-C would leave it hidden
+            bar.update(task, completed=done, total=total)
+            if done == total:
+                bar.stop()
+
+        try:
+            yield draw
+        finally:
+            bar.stop()
+        return
+    shown, shown_at = 0, time.monotonic()
+
+    def write(done: int, total: int) -> None:
+        nonlocal shown, shown_at
+        if (percent := 100 * done // max(1, total)) >= shown + 10 and time.monotonic() >= shown_at + 1:
+            say(f"{label}: {percent}%")
+            shown, shown_at = percent, time.monotonic()
+
+    yield write

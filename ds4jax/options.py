@@ -1,0 +1,128 @@
+"""What a user may choose: how to load a model, how to sample, and how to draft."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ds4jax import checks
+from ds4jax.checks import real, whole
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MAX_SPEC, SPEC_WITH_HEAD = 8, 4
+type File = str | os.PathLike[str] | None
+
+
+def option(
+    default: Any, text: str, check: Callable[[str, Any], object] | None = None, *flags: str, **typed: Any
+) -> Any:
+    """A field that is a command's flag too. That has the field's name, and takes text, unless told otherwise."""
+    about = {"text": text, "check": check, "flags": flags, "kind": typed.get("kind", str)}
+    return dataclasses.field(default=default, metadata=about)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Its fields are checked when it is made."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.metadata["check"] and (value := getattr(self, field.name)) is not field.default:
+                field.metadata["check"](field.name, value)
+
+
+_positive = partial(whole, least=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    context: int | None = option(
+        None, "The most tokens to hold. Default: 32,768 if there is room.", _positive, "--ctx", "-c", "--max-context",
+        kind=int,
+    )  # fmt: skip
+    expert_cache: str | int = option(
+        "auto", "Device memory for experts: auto, a size such as 12GiB, or a count.", checks.budget_bytes
+    )
+    host_cache: str | int = option(
+        "auto", "RAM for the other experts, likewise; 0 reads every miss from disk.", checks.budget_bytes
+    )
+    prefill_chunk: str | int = option(
+        "auto", "Tokens in one prefill step: N, auto or auto:MAX.", checks.chunk_setting, "--prefill-chunk", "--prefill"
+    )
+    parallel: str | int = option(
+        1, "Sequences decoded together: N or auto.", checks.parallel_setting, "--parallel", "--batched-session"
+    )
+    gpu_memory: str = option("auto", "A cap on all GPU memory taken, such as 16GiB.", checks.limit_bytes)
+    vram_reserve_mib: int = option(512, "GPU memory to leave free.", partial(whole, least=0), kind=int)
+    expert_profile: File = option(None, "A file of the experts' uses, which warms the pool.", checks.file_path)
+    prefetch: bool = option(True, "Fetch a guess at the next layer's misses.", kind=bool)
+    dtype: str = option(
+        "auto", "auto, bfloat16 or float32.", partial(checks.one_of, choices=("auto", "float32", "bfloat16"))
+    )
+    kv: str = option("auto", "The KV cache: auto (as dtype) or int8.", partial(checks.one_of, choices=("auto", "int8")))
+    kv_resident: int | None = option(
+        None, "Keep Qwen's keys and values in RAM, and only this many tokens' on the GPU.", _positive, kind=int
+    )
+    device: str = option("auto", "auto, cuda or cpu.", partial(checks.one_of, choices=("auto", "cpu", "cuda")))
+    layer_split: str | int | Sequence[int] | None = option(
+        None, "Use several GPUs: each further one's first layer, as in 16,32; or auto.", checks.split_setting
+    )
+    streaming: bool = option(
+        False, "Page experts in on demand even if they all fit.", None, "--ssd-streaming", kind=bool
+    )
+    mtp: File = option(
+        None, "A GGUF with the model's draft head, for speculative decoding.", None, "--mtp", "--mtp-model"
+    )
+    mtp_vocab: int | None = option(None, "The head scores only the first so many token ids.", _positive, kind=int)
+    ple_gguf: File = option(None, "The GGUF with Qwen's n-gram table, if it lies apart.", checks.file_path)
+    kernels: str = option(
+        "all", "The GPU kernels to use: all, none, or all but some, as in -attention,-moe.", checks.kernels_off
+    )
+    check: bool = option(
+        False, "Compare each kernel with its reference as the model runs.", checks.boolean, "--check", kind=bool
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterOptions(Options):
+    coordinator: str | None = option(
+        None, "To split over machines: HOST:PORT, where process 0 listens.", checks.address
+    )
+    processes: int | None = option(None, "How many processes take part in that.", partial(whole, least=2), kind=int)
+    process_id: int | None = option(None, "Which of them this is, from 0.", partial(whole, least=0), kind=int)
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftOptions(Options):
+    spec: int | None = option(
+        None, "Tokens in a step, up to 8; all but one are drafts. Default: 4 with a head, else off.",
+        partial(whole, least=0, most=MAX_SPEC), kind=int,
+    )  # fmt: skip
+    spec_min_p: float = option(
+        0.5, "Stop drafting when the drafter is less sure than this.", partial(real, least=0, most=1), kind=float
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingParams:
+    """Applied in this order: penalties, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.05
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
+    presence_penalty: float = 0.0  # this and the next on those of the answer alone
+    frequency_penalty: float = 0.0
+
+    def checked(self) -> "SamplingParams":
+        return SamplingParams(
+            real("temperature", self.temperature, 0, 100),
+            whole("top_k", self.top_k, 0, 2**31 - 1),
+            real("top_p", self.top_p, 0, 1),
+            real("min_p", self.min_p, 0, 1),
+            real("repetition_penalty", self.repetition_penalty, 0.01, 100),
+            real("presence_penalty", self.presence_penalty, -100, 100),
+            real("frequency_penalty", self.frequency_penalty, -100, 100),
+        )

@@ -1,0 +1,206 @@
+"""Driving the decode loop from the host.
+
+Where one program holds all the layers, the loop runs on the device and reports through a mailbox. Elsewhere (on a CPU,
+with a checker, or over several stages) the host calls the parts of each step in turn.
+"""
+
+import collections
+import functools
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ds4jax.messages import MAX_TOP_LOGPROBS
+from ds4jax.models.base import LayerCache
+from ds4jax.runtime import decode, programs
+from ds4jax.runtime.decode import Loop, Members, Sequences, Shape, Step
+from ds4jax.runtime.drafters.base import Drafter
+from ds4jax.runtime.drafters.pacing import PATIENCE, UNTRIED, assumed_costs
+from ds4jax.runtime.loading import LoadedModel
+from ds4jax.runtime.mailbox import Mailbox, mask_words
+from ds4jax.runtime.sampler import Logprobs, skip_draws, start_sampling
+from ds4jax.runtime.stage import Call
+from ds4jax.runtime.work import Decode, Start
+from pallas_kernels.mailbox.layout import MAX_MASKS
+
+
+class Decoded(NamedTuple):
+    steps: list[Step]  # on the host
+    rows: dict[int, int]  # each slot's place in a step
+    running: bool
+
+
+class Program(NamedTuple):
+    batch: int  # 1, or all the slots
+    shape: Shape
+
+
+@jax.jit(donate_argnums=0)
+def _start(sequences: Sequences, slot: int, new: Sequences, drawn: int) -> Sequences:
+    new = new._replace(sampling=new.sampling._replace(key=skip_draws(new.sampling.key, drawn)))  # type: ignore[arg-type]
+    return jax.tree.map(lambda old, own: old.at[slot].set(own), sequences, new)
+
+
+@jax.jit(static_argnums=2)
+def _next_batch(sequences: Sequences, members: Members, width: int) -> Any:
+    return decode.next_batch(decode.take(Loop(sequences, LayerCache((), ())), members).sequences, members, width)
+
+
+@programs.program(donate_argnums=1, static_argnames="shape")
+def _conclude(drafter: Drafter | None, loop: Loop, members: Members, *operands: Any, shape: Shape) -> tuple[Loop, Step]:
+    batch, logits, taps, masks = operands
+    own, step = decode.conclude(drafter, decode.take(loop, members), batch, logits, taps, masks, jnp.array(True), shape)
+    return decode.put(loop, members, own), step
+
+
+def _step_shapes(program: Program, size: int) -> Step:
+    def like(*shape: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct((program.batch, *shape), dtype)
+
+    width, top = program.shape.width, MAX_TOP_LOGPROBS
+    logprobs = Logprobs(like(width, dtype=np.float32), like(width, top), like(width, top, dtype=np.float32))
+    return Step(like(width), like(), logprobs, like(), like(), like(size), like(), like())
+
+
+class Decoder:
+    """Keeps what the device knows of each slot's sequence. Steps update the list of caches in place."""
+
+    def __init__(self, model: LoadedModel, slots: int, drafter: Drafter | None, size: int, min_p: float) -> None:
+        self._model, self._slots, self._drafter, self._size, self._min_p = model, slots, drafter, size, min_p
+        self._taps, self._launcher = drafter.taps if drafter else (), ThreadPoolExecutor(1, "ds4jax-decode")
+        self._stage = model.pipeline.stages[0] if len(model.pipeline.plans) == 1 else None
+        self._wide: set[int] = set()  # the slots that want steps with room for drafts
+        self._launch: Future[None] | None = None
+        self._queued: collections.deque[Step] = collections.deque()
+
+    @property
+    def _on_device(self) -> bool:
+        return bool(self._stage and self._stage.whole)
+
+    @property
+    def programs(self) -> list[Program]:
+        batches = sorted({1, self._slots})
+        return list(dict.fromkeys(self._program(batch, wide) for batch in batches for wide in (False, True)))
+
+    def _program(self, batch: int, wide: bool) -> Program:
+        plan, size = self._model.plan, min(self._size, MAX_MASKS // batch)
+        costs = assumed_costs(self._model.device.platform, streaming=plan.pool_bytes < plan.expert_bytes)
+        return Program(batch, Shape(size if wide else 1, size, PATIENCE if self._on_device else 1, costs))
+
+    def _new(self, work: Start) -> Sequences:
+        vocab, forced = self._model.vocab, -1 if work.forced_acceptance is None else work.forced_acceptance
+        tokens, ends = np.zeros(self._size, np.int32), np.isin(np.arange(vocab), work.ends)
+        tokens[0], position = (work.answer or work.prompt)[-1], len(work.prompt) + len(work.answer) - 1
+        fields: list[Any] = [tokens, *map(np.int32, (1, position, work.remaining)), ends]
+        fields += [np.bool_(work.masked), np.bool_(work.scored), np.float32(self._min_p), np.float32(forced)]
+        fields += [start_sampling(work.sampling, work.seed, work.prompt, work.answer, work.logit_bias, vocab), UNTRIED]
+        return Sequences(*fields)
+
+    @functools.cached_property
+    def _sequences(self) -> Sequences:
+        halted = jax.tree.map(lambda x: np.stack([x] * self._slots), self._new(Start(0, [0], [], 0)))
+        return jax.device_put(halted, self._model.device)
+
+    @functools.cached_property
+    def _mailbox(self) -> Mailbox:
+        """Pinning and unpinning wait for the device, so a model keeps its mailboxes."""
+        model, spare = self._model, self._model.spare_mailboxes
+        try:
+            mailbox = spare.pop()
+        except IndexError:
+            mailbox = Mailbox(model.vocab, model.device, model.compute.backend)
+        weakref.finalize(self, spare.append, mailbox).atexit = False
+        return mailbox
+
+    def start(self, work: Start) -> None:
+        self._sequences = _start(self._sequences, work.slot, self._new(work), len(work.answer))
+        self._wide.discard(work.slot)
+
+    def reset(self) -> None:
+        if launch := self._launch:
+            self._mailbox.send(None, last=True)
+            launch.exception()
+        self._launch = None
+        self._queued.clear()
+        vars(self).pop("_sequences", None)
+
+    def _members(self, batch: int, slots: list[int]) -> Members:
+        if batch == self._slots:
+            return Members(None, np.isin(np.arange(batch), slots))  # type: ignore[arg-type]
+        return Members(np.array(slots or [0], np.int32), np.array([bool(slots)]))  # type: ignore[arg-type]
+
+    def _call(self, caches: list[LayerCache], program: Program, slots: list[int]) -> Call:
+        inputs = self._members(program.batch, slots), self._mailbox.line(silent=not slots)
+        return Call(decode.run_loop, {"shape": program.shape}, inputs, self._drafter, Loop(self._sequences, caches[-1]))
+
+    def _run(self, caches: list[LayerCache], call: Call) -> None:
+        assert self._stage
+        caches[:-1], (self._sequences, caches[-1]), steps = self._stage.call(tuple(caches[:-1]), call)
+        steps.block_until_ready()
+
+    def _queue_step(self, caches: list[LayerCache], program: Program, slots: list[int], masks: Any) -> Step:
+        members = self._members(program.batch, slots)
+        batch = _next_batch(self._sequences, members, program.shape.width)
+        logits, taps = self._model.pipeline.decode(caches, batch, self._taps)
+        operands = Loop(self._sequences, caches[-1]), members, batch, logits, taps, masks
+        (self._sequences, caches[-1]), step = _conclude(self._drafter, *operands, shape=program.shape)
+        return step
+
+    def _masks(self, program: Program, work: Decode) -> np.ndarray:
+        masks = np.full((program.batch, program.shape.width, mask_words(self._model.vocab)), -1, np.int32)
+        for slot, own in work.masks.items():
+            for row, mask in zip(masks[slot % program.batch].view(np.uint8), own, strict=False):
+                if mask is not None:
+                    row[:] = np.frombuffer(mask[: row.size].ljust(row.size, b"\0"), np.uint8)
+        return masks
+
+    def prepare(self, caches: list[LayerCache], program: Program) -> None:
+        """Starts compiling."""
+        if self._stage and self._on_device:
+            self._stage.prepare_call(tuple(caches[:-1]), self._call(caches, program, []))
+        else:
+            batch = _next_batch(self._sequences, self._members(program.batch, []), program.shape.width)
+            self._model.pipeline.prepare(caches, batch, self._taps, decode=True)
+
+    def warm_up(self, caches: list[LayerCache], program: Program) -> None:
+        self.start(Start(0, [0], [], 0))
+        for _ in range(2 if self._model.device.platform == "gpu" else 1):  # XLA records its launches in the second
+            if self._on_device:
+                self._run(caches, self._call(caches, program, []))
+            else:
+                jax.block_until_ready(self._queue_step(caches, program, [], self._masks(program, Decode([]))))
+
+    def step(self, caches: list[LayerCache], work: Decode) -> Decoded:
+        batch = 1 if len(work.slots) == 1 else self._slots
+        program = self._program(batch, not self._wide.isdisjoint(work.slots))
+        steps = (self._from_device if self._on_device else self._from_host)(caches, program, work)
+        rows = {slot: slot % batch for slot in work.slots}
+        self._wide = self._wide - rows.keys() | {slot for slot, row in rows.items() if steps[-1].wide[row]}
+        return Decoded(steps, rows, bool(self._launch or self._queued))
+
+    def _from_device(self, caches: list[LayerCache], program: Program, work: Decode) -> list[Step]:
+        call = None if self._launch else self._call(caches, program, work.slots)
+        self._mailbox.send(self._masks(program, work) if work.masks else None, last=work.last)
+        if call:  # on another thread, since a program with a callback returns only when it has run
+            self._launch = self._launcher.submit(self._run, caches, call)
+        launch, steps, goes_on = self._launch, list[Step](), True
+        assert launch
+        while goes_on and (work.last or not steps):
+            step, goes_on = self._mailbox.read(
+                _step_shapes(program, self._size), lambda: launch.done() and launch.result()
+            )
+            steps.append(step)
+        if not goes_on:
+            self._launch = launch.result()
+        return steps
+
+    def _from_host(self, caches: list[LayerCache], program: Program, work: Decode) -> list[Step]:
+        """A GPU is given the next step before this one is read, unless that needs masks."""
+        ahead = self._model.device.platform == "gpu" and not work.masks and not work.last
+        while len(self._queued) <= ahead:
+            self._queued.append(self._queue_step(caches, program, work.slots, self._masks(program, work)))
+        return [jax.device_get(self._queued.popleft())]

@@ -1,0 +1,167 @@
+"""Loading a model onto its devices. Every state that runs on it shares the weights, the pools and the programs."""
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Float32
+
+from converters import Ds4jaxError, ModelFiles
+from ds4jax.experts.loading import pager_for, resident_pool, streaming_pool
+from ds4jax.experts.profile import Uses, read_profile, uses_of
+from ds4jax.experts.traffic import Traffic
+from ds4jax.memory import machine
+from ds4jax.memory.kv_ram import KvRam, shrunk
+from ds4jax.memory.pages import PAGE_TOKENS, Pages, blank_cache
+from ds4jax.memory.plan import Plan, StagePlan, size_text
+from ds4jax.memory.ram_pages import RamPages
+from ds4jax.models import ARCHITECTURES
+from ds4jax.models.base import Compute, LayerCache
+from ds4jax.options import LoadOptions
+from ds4jax.runtime.chunks import Chunks
+from ds4jax.runtime.drafters.head import Head, load_head
+from ds4jax.runtime.kernels import kernels_text
+from ds4jax.runtime.mailbox import Mailbox
+from ds4jax.runtime.opening import Planned
+from ds4jax.runtime.pipeline import Pipeline
+from ds4jax.runtime.split.pages import SplitPages
+from ds4jax.runtime.split.peers import Peers
+from ds4jax.runtime.stage import Stage
+from ds4jax.runtime.weights import FileWeights, footprint_of
+
+type Profile = Float32[np.ndarray, "layers experts"]
+
+
+@dataclasses.dataclass
+class LoadedModel:
+    files: ModelFiles
+    plan: Plan
+    compute: Compute
+    pipeline: Pipeline
+    peers: Peers
+    digest: str  # of the weights
+    head: Head | None
+    kv_rams: list[KvRam]
+
+    def __post_init__(self) -> None:
+        self.device, self.vocab = self.peers.home, self.files.config["vocab_size"]
+        self.chunks, self.spare_mailboxes = Chunks(self.plan.chunk, self.plan.streaming), list[Mailbox]()
+        self.warm: dict[Any, set[Any]] = {}  # for each kind of state, the programs that have run
+        shapes = footprint_of(self.files, self.compute, 1, PAGE_TOKENS).state
+        kind = RamPages if self.plan.kv_resident else Pages
+        self.pages = (
+            SplitPages(shapes, self.plan.stages, self.peers, kind) if self.plan.stages else kind(shapes, self.device)
+        )
+
+    def __str__(self) -> str:
+        plan, checked = self.plan, any(stage.checker for stage in self.pipeline.stages.values())
+        slots, experts = sum(pool.slots for pool in plan.pools), sum(pool.keys for pool in plan.pools)
+        in_ram = sum(pool.host_slots for pool in plan.pools)
+        kernels = "checked " * checked + kernels_text(self.compute.backend)
+        held = f"streamed through {slots:,} slots" if plan.streaming else "resident"
+        at_once = f", {plan.parallel} at once" if plan.parallel > 1 else ""
+        in_slots = f" ({plan.kv_resident:,} resident)" if plan.kv_resident else ""
+        devices = ", ".join(f"{stage.device.device_kind} from layer {stage.layers[0]}" for stage in plan.stages)
+        return (
+            f"{self.files.architecture} on {devices or self.device.device_kind}, {kernels} in {self.compute.dtype}, "
+            f"context {plan.context:,}{in_slots}{at_once}; {experts:,} experts {held} ({size_text(plan.pool_bytes)})"
+            + (f", and RAM holds {'all' if in_ram == experts else f'{in_ram:,}'}" if in_ram else "")
+        )
+
+    def blank_caches(self, batch: int) -> list[LayerCache]:
+        footprint = footprint_of(self.files, self.compute, batch, self.plan.context)
+        shapes = (shrunk(footprint, self.plan.kv_resident) if self.plan.kv_resident else footprint).state
+        return [blank_cache(shapes[layer], stage.device) for stage in self.pipeline.plans for layer in stage.layers]
+
+    def traffic(self) -> Traffic | None:
+        """Of this process's stages; None if all experts are resident."""
+        if not self.plan.streaming:
+            return None
+        return sum(
+            self.pipeline.survey(lambda pool: Traffic() + pool.count_traffic() if pool.cache else Traffic()), Traffic()
+        )
+
+    def uses(self) -> Uses:
+        own = functools.reduce(dict.__or__, self.pipeline.survey(uses_of))
+        return dict(itertools.chain(*(rows.items() for rows in self.peers.gather(own))))
+
+
+def _load_stage(
+    planned: Planned, share: StagePlan, options: LoadOptions, profile: Profile, advance: Callable[[int], None]
+) -> tuple[Stage, Head | None, str]:
+    """The whole module is built, with hollow weights where they are another stage's, and those parts are dropped."""
+    (files, draft, _, compute, _), (device, layers, tensors, plan) = planned, share
+    # The pools go first: each needs one unbroken stretch of memory.
+    pools = tuple(
+        streaming_pool(pager_for(files, pool, device, advance), pool, profile, device, compute.backend, advance)
+        if plan.streaming
+        else resident_pool(files, pool, device, compute.backend, advance)
+        for pool in plan.pools
+    )
+    weights, last = FileWeights(files, device, advance, tensors), layers.stop == len(files.expert_layouts)
+    with jax.default_device(device):
+        model = ARCHITECTURES[files.architecture](files.config, weights, compute)
+        head = load_head(draft, model, compute, options.mtp_vocab, device, advance) if draft and last else None
+    if min(model.owners[layers.start : layers.stop] or layers) < layers.start:
+        raise Ds4jaxError(f"layer_split parts layer {layers.start} or a later one from the layer whose cache it uses")
+    model.blocks = nnx.List(model.blocks[layer] for layer in layers)
+    if layers.start:
+        model.embed = None  # type: ignore[assignment]
+    if not last:
+        model.head = None  # type: ignore[assignment]
+    for pager in filter(None, (pool.pager for pool in pools)):
+        weakref.finalize(model, pager.close).atexit = False
+    stage = Stage(
+        model,
+        pools,
+        device,
+        carry=footprint_of(files, compute, 1, 1).carry,
+        long_chunk=plan.long_chunk,
+        prefetch=options.prefetch and plan.pool_bytes < plan.expert_bytes,
+        check=options.check,
+        tables=weights.tables,
+    )
+    return stage, head, weights.digest()
+
+
+def load_model(planned: Planned, options: LoadOptions, progress: Callable[[int, int], None] | None) -> LoadedModel:
+    """`progress` is called with the bytes loaded, and their total. The files are closed once nothing reads them."""
+    files, _, device, compute, plan = planned
+    shape, done_bytes = (len(files.expert_layouts), files.config["expert_count"]), 0
+    shares = plan.stages or (StagePlan(device, range(shape[0]), frozenset(files.tensors), plan),)
+    peers = Peers([share.device for share in shares])
+    local = {index: share for index, share in enumerate(shares) if machine.is_local(share.device)}
+
+    def advance(size_bytes: int) -> None:
+        nonlocal done_bytes
+        done_bytes += size_bytes
+        if progress:
+            progress(done_bytes, total_bytes)
+
+    with peers.together():
+        # Before the experts' RAM, which can do without being pinned.
+        layers = footprint_of(files, compute, 1, plan.context).state
+        kv_rams = [KvRam(layers, share) for share in local.values() if share.plan.kv_resident]
+        path = options.expert_profile
+        profile = read_profile(Path(path), shape) if path else np.zeros(shape, np.float32)
+        machine.keep_compiled_programs()
+        total_bytes = sum(share.plan.loaded_bytes(profile) for share in local.values())
+        loaded = {index: _load_stage(planned, share, options, profile, advance) for index, share in local.items()}
+    last, head, digest = loaded[max(loaded)]
+    sizes = plan.context, plan.chunk, plan.parallel, plan.kv_resident, [share.layers for share in shares]
+    settled = str((digest, *sizes, plan.streaming, compute.dtype, compute.kv))
+    if any(other != settled for other in peers.gather(settled)):
+        raise Ds4jaxError("the processes were not all given the same model and options")
+    if plan.streaming or files.tables:
+        weakref.finalize(last.model, files.close).atexit = False
+    else:
+        files.close()
+    pipeline = Pipeline(shares, {index: own[0] for index, own in loaded.items()}, peers, files.config["vocab_size"])
+    return LoadedModel(files, plan, compute, pipeline, peers, digest, head, kv_rams)

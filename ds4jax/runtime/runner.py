@@ -1,0 +1,189 @@
+"""The owner of a state on the device."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float32
+
+from ds4jax.memory.pages import PAGE_TOKENS, Pages, blank_cache
+from ds4jax.models.base import Batch, LayerCache
+from ds4jax.options import SPEC_WITH_HEAD, DraftOptions
+from ds4jax.runtime import programs
+from ds4jax.runtime.decoder import Decoder
+from ds4jax.runtime.drafters.base import Drafter
+from ds4jax.runtime.drafters.lookup import Lookup
+from ds4jax.runtime.faults import StateLost
+from ds4jax.runtime.loading import LoadedModel
+from ds4jax.runtime.steps import Carry
+from ds4jax.runtime.work import Copy, Decode, Prefill, Read, Start, Work, Write
+
+PIECE = 512  # the most tokens that a drafter is shown at once: the plan has room for that beside a chunk
+CHUNKS_PER_STAGE = 4  # in a lone sequence's work, for each stage but one: the stages overlap only within it
+
+type Progress = Callable[[int, int], None]  # is told how much is done, and of how much
+
+
+@programs.program(donate_argnums=1)
+def _observe(drafter: Drafter, cache: LayerCache, taps: list[Carry], batch: Batch) -> LayerCache:
+    size = min(PIECE, batch.tokens.shape[1])
+
+    def show(index: Array, cache: LayerCache) -> LayerCache:
+        (own, tokens), first = programs.places((taps, batch.tokens), index * size, size), index * size
+        lengths = (batch.lengths - first).clip(0, size)
+        return drafter.observe(cache, own, Batch(tokens, batch.starts + first, lengths, batch.slots))
+
+    return lax.fori_loop(0, -(-batch.lengths.max() // size), show, cache)
+
+
+only = jax.jit(lambda logits: logits[0, 0])
+_draft_pages = functools.cache(lambda tree, leaves, device: Pages([jax.tree.unflatten(tree, leaves)], device))
+
+
+class ModelRunner:
+    """Does work on a table of slots, for one thread at a time. After any exception, every slot is empty."""
+
+    def __init__(self, model: LoadedModel, slots: int = 1, drafts: DraftOptions | None = None) -> None:
+        """Nothing is allocated until it is needed. Without `drafts` there is no drafter, even if the model has a head."""
+        self.model, self.slots, self.chunks = model, slots, model.chunks
+        size = 0 if not drafts else SPEC_WITH_HEAD * bool(model.head) if drafts.spec is None else drafts.spec
+        self._drafter: Drafter | None = (model.head or Lookup()) if size > 1 else None
+        self._taps, self._pages = self._drafter.taps if self._drafter else (), [model.pages]
+        if self._drafter:
+            leaves, tree = jax.tree.flatten(self._drafter.cache_shapes(1, PAGE_TOKENS))
+            self._pages.append(_draft_pages(tree, tuple(leaves), model.device))
+        self._decoder = Decoder(model, slots, self._drafter, max(1, size), drafts.spec_min_p if drafts else 0)
+        self._rams = [(ram, ram.lend(self, slots)) for ram in model.kv_rams]
+        self.layout = "+".join(map(str, self._pages))  # of a snapshot's bytes
+        self.depth = max(1, CHUNKS_PER_STAGE * (len(model.pipeline.plans) - 1))
+
+    @functools.cached_property
+    def caches(self) -> list[LayerCache]:
+        """Each layer's, and last the drafter's."""
+        caches, drafter = self.model.blank_caches(self.slots), self._drafter
+        for ram, memory in self._rams:
+            ram.attach(caches, memory)
+        shapes = drafter.cache_shapes(self.slots, self.model.plan.context) if drafter else LayerCache((), ())
+        return [*caches, blank_cache(shapes, self.model.device)]
+
+    def _forget(self) -> None:
+        self._decoder.reset()
+        vars(self).pop("caches", None)
+
+    def reset(self) -> None:
+        """Stops the decode loop, and frees the state."""
+        self._forget()
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """A step consumes the state, so one that does not finish loses it."""
+        try:
+            yield
+        except BaseException:
+            self._forget()
+            raise
+
+    def execute(self, work: Work) -> Any:
+        """Returns when the work is done. `Decode` gives `Decoded`; `Read` gives bytes, or None if they are not finite."""
+        with self._working(), self.model.peers.together():
+            match work:
+                case Prefill():
+                    for _ in self.prefill(work):
+                        pass
+                    jax.block_until_ready(self.caches)
+                case Start():
+                    self._decoder.start(work)
+                case Decode():
+                    return self._decoder.step(self.caches, work)
+                case Read():
+                    return self._move(work)
+        return None
+
+    def size_bytes(self, part: int, length: int) -> int:
+        return sum(pages.size_bytes(part, length) for pages in self._pages)
+
+    def _move(self, work: Read) -> bytes | None:
+        place, offset, found = (work.slot, work.part, work.length), 0, []
+        for pages, own in zip(self._pages, (slice(-1), slice(-1, None)), strict=False):
+            if isinstance(work, Copy):
+                self.caches[own] = pages.copy(self.caches[own], work.source, *place)
+            elif isinstance(work, Write):
+                data = work.data and memoryview(work.data)[offset : (offset := offset + pages.size_bytes(*place[1:]))]
+                self.caches[own] = pages.write(self.caches[own], *place, data)
+            else:
+                found.append(pages.read(self.caches[own], *place))
+        return None if None in found else b"".join(found)  # type: ignore[arg-type]
+
+    def _batch(self, slot: int, start: int, tokens: Sequence[int], size: int) -> Batch:
+        arrays: list[Any] = [np.array([x], np.int32) for x in (tokens, start, len(tokens), slot)]
+        arrays[0] = np.pad(arrays[0], ((0, 0), (0, size - len(tokens))))
+        return Batch(*arrays[: 3 + (self.slots > 1)])
+
+    def prefill(self, work: Prefill) -> Iterator[Carry]:
+        """Yields each chunk's output, which is freed when the next starts. It must be run to its end."""
+        pipeline, starts = self.model.pipeline, [0, *itertools.accumulate(length for length, _ in work.cuts)]
+        pieces = [*(work.tokens[start:end] for start, end in itertools.pairwise(starts)), work.following]
+        batches = [self._batch(work.slot, work.start + starts[i], pieces[i], cut[1]) for i, cut in enumerate(work.cuts)]
+        with self._working():
+            outputs = pipeline.prefill(self.caches, batches, self._taps)
+            for batch, (piece, following) in zip(batches, itertools.pairwise(pieces), strict=True):
+                if following and len(pipeline.plans) == 1:  # or else other stages run while one waits for the disk
+                    pipeline.stages[0].model.prefetch(piece, following)
+                try:
+                    carry, taps = next(outputs)
+                    if self._drafter:
+                        self.caches[-1] = _observe(self._drafter, self.caches[-1], taps, batch)
+                except Exception as error:
+                    if self.chunks.shrink(error, batch.tokens.shape[1]):
+                        raise StateLost("a chunk ran out of memory") from None
+                    raise
+                yield carry
+                for leaf in jax.tree.leaves(carry):
+                    leaf.delete()
+
+    def feed(self, position: int, tokens: Sequence[int]) -> Float32[Array, " vocab"]:
+        """A step of slot 0 with one token that the caller chose, or with none. Nothing is drawn, and it does not wait."""
+        with self._working():
+            return only(self.model.pipeline.decode(self.caches, self._batch(0, position, tokens, 1), ())[0])
+
+    def warm_up(
+        self, sizes: Iterable[int], *, decode: bool, logits: bool = False, progress: Progress = lambda done, total: None
+    ) -> None:
+        """Runs the programs for chunks of these sizes on padding, which changes nothing; and the decode loop's.
+
+        All are traced first, so that they compile side by side. Those that have run before are left out.
+        """
+
+        def prepare(size: int) -> None:
+            self.model.pipeline.prepare(self.caches, self._batch(0, 0, [], size), self._taps, decode=False)
+
+        def run(size: int) -> None:
+            for carry in self.prefill(Prefill(0, 0, [], [(0, min(size, self.chunks.largest))])):
+                jax.block_until_ready(only(self.model.pipeline.logits(carry, 0, 1)) if logits else carry)
+
+        decoder, warm = self._decoder, self.model.warm.setdefault((self.slots, self.layout, logits), set())
+        sizes, loops = sorted({*sizes} - warm), [x for x in decoder.programs * decode if x not in warm]
+        tasks: list[tuple[Callable[..., None], Any]] = [(lambda x: decoder.prepare(self.caches, x), x) for x in loops]
+        tasks += [(function, size) for function in (prepare, run) for size in sizes]
+        tasks += [(lambda loop: decoder.warm_up(self.caches, loop), loop) for loop in loops]
+        for done, (function, argument) in enumerate(tasks):
+            progress(done, len(tasks))
+            while True:
+                with contextlib.suppress(StateLost), self._working():
+                    function(argument)
+                    break
+        warm.update(sizes, loops)
+
+    def warm_up_all(self, progress: Progress) -> None:
+        """Every program that any work can need."""
+        self.warm_up(self.chunks.sizes, decode=True, progress=progress)
+        for work in Write(0, 0, 0), Read(0, 0, 0), Copy(0, 0, 0):
+            self.execute(work)
+
+    def keep_alive(self) -> None:
+        """While there is no work. Only a `Leader` has anything to do."""

@@ -1,0 +1,153 @@
+"""A scheduler on a thread of its own, behind a queue."""
+
+import dataclasses
+import gc
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import UInt8
+
+from converters import Ds4jaxError
+from ds4jax.memory.machine import free_host_bytes
+from ds4jax.messages import Busy, CacheOptions, Cancel, Listener, Request, Status, error_text
+from ds4jax.runtime.faults import is_fatal
+from ds4jax.runtime.loading import LoadedModel
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.scheduler.grammar import Grammars
+from ds4jax.scheduler.metrics import ExpertMetrics, compiles, memory_bytes
+from ds4jax.scheduler.prefix_cache import PrefixCache
+from ds4jax.scheduler.scheduler import Scheduler
+
+AUTO_RAM_BYTES = 4 << 30
+AUTO_RAM_SHARE = 0.25  # of the RAM that the plan leaves
+IDLE_SECONDS = 1.0  # between signs of life for other processes
+
+
+def _auto_ram_bytes(model: LoadedModel) -> int:
+    plan = model.plan
+    untouched = plan.state_bytes + plan.kv_ram_bytes + plan.scratch_bytes + plan.pool_bytes * plan.streaming
+    untouched = 0 if model.device.platform == "gpu" else untouched
+    untouched += plan.host_bytes * any(pool.calls_back for pool in model.pipeline.pools)
+    return max(0, min(AUTO_RAM_BYTES, int(AUTO_RAM_SHARE * (free_host_bytes() - untouched))))
+
+
+class SchedulerThread:
+    """A `Backend`. It answers as many requests at once as the runner has slots, and `queue` more may wait."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        grammars: Grammars,
+        *,
+        queue: int,
+        cache: CacheOptions = CacheOptions(),
+        warms_up: bool = False,
+        on_fatal: Callable[[Exception], None] | None = None,
+    ) -> None:
+        """If it `warms_up`, requests wait until every program has run once.
+
+        With `on_fatal`, an error that only a new process can cure stops the scheduler, and its requests get no end.
+        """
+        self._runner, self._model, self._grammars, self._on_fatal = runner, runner.model, grammars, on_fatal
+        ram_bytes = _auto_ram_bytes(self._model) if cache.ram_bytes is None else cache.ram_bytes
+        folder = Path(cache.folder) if cache.folder else None
+        self._cache = PrefixCache(runner.size_bytes, ram_bytes=ram_bytes, folder=folder, disk_bytes=cache.disk_bytes)
+        self._scheduler, self._experts = Scheduler(runner, grammars.ends, self._cache), ExpertMetrics(self._model)
+        self.context, self._capacity = self._model.plan.context, runner.slots + queue
+        self._changed, self._stopped = threading.Condition(), ""  # why it takes no more requests
+        self._healthy, self._progress, self._programs = True, 0.0 if warms_up else 1.0, compiles().programs
+        self._thread = threading.Thread(target=self._run, name="ds4jax-scheduler", daemon=True)
+        self._thread.start()
+
+    def _count(self) -> tuple[int, int]:
+        """Those running, and those waiting."""
+        waiting, running = list(self._scheduler.waiting), list(self._scheduler.running)
+        return sum(not s.finished for s in running), sum(not s.cancelled and s not in running for s in waiting)
+
+    def submit(self, *requests: tuple[Request, Listener]) -> list[Cancel]:
+        sequences = []
+        for given, listener in requests:
+            request = given.checked(vocab=self._model.vocab, context=self.context)
+            grammar = self._grammars.start(request.constraint, request.answered) if request.constraint else None
+            sequences.append(self._scheduler.sequence(request, listener, grammar))
+        with self._changed:
+            if self._stopped:
+                raise Ds4jaxError(self._stopped)
+            if sum(self._count()) + len(sequences) > self._capacity:
+                raise Busy(f"{self._capacity} requests are running or waiting already")
+            self._scheduler.waiting.extend(sequences)
+            self._changed.notify()
+        return [sequence.cancel for sequence in sequences]
+
+    def status(self, *, watched: bool = True) -> Status:
+        """While there is work, figures that cost a wait for the device are kept up only if they are `watched`."""
+        self._experts.watched |= watched
+        (running, waiting), ready = self._count(), self._progress == 1
+        replays = [replay for stage in self._model.pipeline.stages.values() for replay in list(stage.replays.values())]
+        return dataclasses.replace(
+            Status(**vars(self._scheduler.counts)),
+            late_compiles=(compiles().programs - self._programs) * ready,
+            buffer_moves=sum(replay.moves for replay in replays),
+            healthy=ready and self._healthy and not self._stopped,
+            running=running,
+            waiting=waiting,
+            memory_bytes=memory_bytes(self._model, self._cache),
+            expert_uses=self._experts.uses,
+            starting="" if ready else "compiling",
+            progress=self._progress,
+        )
+
+    def expert_map(self, *, watched: bool = True) -> UInt8[np.ndarray, "layers experts"]:
+        self._experts.watched |= watched
+        return self._experts.tiers
+
+    def close(self) -> None:
+        """Ends every request after the step in progress, and waits until the snapshots are on disk."""
+        with self._changed:
+            self._stopped = self._stopped or "the engine is shutting down"
+            self._changed.notify()
+        self._thread.join()
+
+    def _warm_up(self) -> None:
+        _ = self._grammars.trie
+        self._runner.warm_up_all(lambda done, total: setattr(self, "_progress", done / total))
+        gc.freeze()  # a full collection of all that tracing leaves behind would stall every answer
+        self._programs, self._progress = compiles().programs, 1.0
+
+    def _finish_all(self) -> None:
+        for sequence in (*self._scheduler.running, *list(self._scheduler.waiting)):
+            sequence.finish(*(("cancelled", "") if sequence.cancelled else ("failed", self._stopped)))  # type: ignore[arg-type]
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        if self._stopped:
+            self._finish_all()
+        try:
+            scheduler.step(pause=self._experts.due)
+            self._healthy = True
+        except Exception as error:
+            self._healthy = not is_fatal(error)
+            if self._on_fatal and not self._healthy:
+                raise
+            scheduler.blame(error)
+        if scheduler.idle or (self._experts.due and not scheduler.looping):
+            self._experts.refresh()
+
+    def _run(self) -> None:
+        try:
+            if self._progress < 1:
+                self._warm_up()
+            while not (self._stopped and self._scheduler.idle):
+                with self._changed:
+                    woken = self._changed.wait_for(lambda: self._stopped or not self._scheduler.idle, IDLE_SECONDS)
+                self._step() if woken else self._runner.keep_alive()
+        except Exception as error:
+            if self._on_fatal:  # requests that come meanwhile are not refused: they go to the next process too
+                self._cache.close()
+                return self._on_fatal(error)
+            with self._changed:
+                self._stopped = f"the engine has stopped: {error_text(error)}"
+            self._finish_all()
+        self._cache.close()

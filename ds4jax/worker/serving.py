@@ -1,0 +1,160 @@
+"""The worker's side: letters become a scheduler's requests, and its reports become letters."""
+
+import contextlib
+import faulthandler
+import functools
+import os
+import queue
+import socket
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import NoReturn
+
+from converters import Ds4jaxError
+from ds4jax.api.engine import Engine
+from ds4jax.console import progress_bar, say
+from ds4jax.messages import Cancel, Finished, Report, Status, error_text
+from ds4jax.options import ClusterOptions, DraftOptions, LoadOptions
+from ds4jax.runtime.faults import OUT_OF_MEMORY, is_out_of_memory
+from ds4jax.runtime.loading import load_model
+from ds4jax.runtime.opening import planned
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.split.leader import Leader, follow
+from ds4jax.runtime.split.peers import join
+from ds4jax.scheduler.grammar import Grammars
+from ds4jax.scheduler.metrics import compiles
+from ds4jax.scheduler.serving import SchedulerThread
+from ds4jax.text import Tokenizer
+from ds4jax.worker.channel import (
+    Channel,
+    Close,
+    Failed,
+    Letter,
+    Limits,
+    Load,
+    Look,
+    Ready,
+    Reported,
+    Shown,
+    Submit,
+    Withdraw,
+)
+
+STATUS_SECONDS = 0.2
+
+
+class Worker:
+    def __init__(self, connection: socket.socket, stacks: int) -> None:
+        self._inbox: queue.SimpleQueue[Letter] = queue.SimpleQueue()
+        self._channel = Channel(connection, lambda letter: self._inbox.put(letter) if letter else os._exit(1))
+        self._stacks, self._cancels, self._due = stacks, dict[int, Cancel](), 0.0
+
+    def run(self) -> NoReturn:
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        assert isinstance(load := self._inbox.get(), Load)
+        try:
+            with self._engine(load) as engine:
+                self._work(engine, load)
+        except Exception as error:
+            if not isinstance(error, Ds4jaxError | OSError) and not is_out_of_memory(error):
+                traceback.print_exc()
+            text = str(error) if isinstance(error, OSError) else error_text(error)
+            self._leave(Failed(OUT_OF_MEMORY if is_out_of_memory(error) else text))
+        self._leave(Close())
+
+    def _leave(self, last: Failed | Close) -> NoReturn:
+        """An ordinary exit would wait for the compiler, or for a device that no longer answers."""
+        self._channel.send(last)
+        self._channel.flush()
+        sys.stderr.flush()
+        os._exit(isinstance(last, Failed))
+
+    def _on_fatal(self, error: Exception) -> NoReturn:
+        os.write(self._stacks, "".join(["The error came from:\n", *traceback.format_tb(error.__traceback__)]).encode())
+        faulthandler.dump_traceback(self._stacks)
+        self._leave(Failed(OUT_OF_MEMORY if is_out_of_memory(error) else error_text(error)))
+
+    def _is_due(self) -> bool:
+        if due := time.monotonic() >= self._due:
+            self._due = time.monotonic() + STATUS_SECONDS
+        return due
+
+    @contextlib.contextmanager
+    def _engine(self, load: Load) -> Iterator[Engine]:
+        join(ClusterOptions(**load.cluster))
+        options, start = LoadOptions(**load.options), time.perf_counter()
+        with planned(load.model, options) as opened, progress_bar("loading") as draw:
+
+            def progress(done: int, total: int) -> None:
+                draw(done, total)
+                if self._is_due():
+                    self._channel.send(Shown(Status(starting="loading", progress=done / total)))
+
+            tokenizer, plan = Tokenizer(opened.files.vocabulary, opened.files.architecture), opened.plan
+            self._channel.send(
+                Limits(plan.context, opened.files.config["vocab_size"], [*tokenizer.stops], plan.parallel)
+            )
+            engine = Engine(load_model(opened, options, progress), tokenizer)
+        say(f"loaded in {time.perf_counter() - start:.1f} s: {engine}")
+        yield engine
+        if options.expert_profile:
+            engine.save_expert_profile(options.expert_profile)
+
+    def _work(self, engine: Engine, load: Load) -> None:
+        """Until it is closed, and the snapshots are on disk."""
+        model, start, follows = engine.loaded, time.perf_counter(), load.cluster.get("process_id")
+        kind = ModelRunner if model.peers.alone or follows else Leader
+        runner = kind(model, model.plan.parallel, DraftOptions(**load.drafts))
+        if follows:
+            runner.warm_up_all(lambda done, total: None)
+            self._channel.send(Ready(model.digest, str(engine)))
+            return follow(runner)
+        grammars, tiers, ready = Grammars(engine.tokenizer, engine.chat.calls), None, False
+        scheduler = SchedulerThread(
+            runner, grammars, queue=sys.maxsize, cache=load.cache, warms_up=True, on_fatal=self._on_fatal
+        )  # the front bounds the queue
+        with contextlib.closing(scheduler), progress_bar("compiling", of_bytes=False) as draw:
+            while self._obey(scheduler):
+                if not self._is_due():
+                    continue
+                status, shown, tiers = scheduler.status(watched=False), tiers, scheduler.expert_map(watched=False)
+                # A wait for a GPU that has hung may spin, so there the CPU's time shows nothing but compiling.
+                computing = compiles().were_busy() or model.device.platform == "cpu"
+                self._channel.send(Shown(status, computing, None if tiers is shown else list(map(bytes, tiers))))
+                if not ready:
+                    draw(int(100 * status.progress), 100)
+                    if ready := not status.starting:
+                        say(f"ready after {time.perf_counter() - start:.1f} s of compiling")
+                        self._channel.send(Ready(model.digest, str(engine)))
+        if isinstance(runner, Leader):
+            runner.dismiss()
+
+    def _obey(self, scheduler: SchedulerThread) -> bool:
+        """The next letter, if one comes before the status is due. Returns whether to go on."""
+        try:
+            letter = self._inbox.get(timeout=max(0, self._due - time.monotonic()))
+        except queue.Empty:
+            return True
+        match letter:
+            case Submit(requests):
+                pairs = [(request, functools.partial(self._report, number)) for number, request in requests.items()]
+                try:
+                    self._cancels |= dict(zip(requests, scheduler.submit(*pairs), strict=True))
+                except Ds4jaxError as error:
+                    for number in requests:
+                        self._report(number, Finished("failed", error=str(error)))
+            case Withdraw(number) if number in self._cancels:
+                self._cancels[number]()
+            case Reported(number):
+                self._cancels.pop(number, None)
+            case Look():
+                scheduler.status(watched=True)
+        return not isinstance(letter, Close)
+
+    def _report(self, number: int, report: Report) -> None:
+        if isinstance(report, Finished):  # by way of the inbox, since it may come before `submit` has returned
+            self._inbox.put(Reported(number, report))
+        self._channel.send(Reported(number, report))
