@@ -16,10 +16,10 @@ from ds4jax.server import guards
 from ds4jax.server.chat import Chat
 from ds4jax.server.completions import Completions
 from ds4jax.server.driver import Driver, hang_up
-from ds4jax.server.errors import Json, Refusal, as_refusal
+from ds4jax.server.errors import ApiError, Json, as_api_error
 from ds4jax.server.exchange import Exchange
 from ds4jax.server.messages import Messages
-from ds4jax.server.records import CLIENT_LEFT, RECORD, Record, Records, faults, route_of
+from ds4jax.server.metrics import CLIENT_LEFT, STATS, Metrics, RequestStats, logger, route_of
 from ds4jax.server.responses import Responses
 from ds4jax.server.settings import Settings
 
@@ -48,7 +48,7 @@ async def _page(request: web.Request) -> web.Response:
     return web.Response(body=path.read_bytes(), content_type=kind, charset="utf-8", headers=PAGE_HEADERS)
 
 
-class _Facts:
+class _InfoRoutes:
     def __init__(self, replies: Replies, backend: Backend, settings: Settings) -> None:
         self._replies, self._backend, self._name, self._created = replies, backend, settings.model, int(time.time())
 
@@ -65,7 +65,7 @@ class _Facts:
 
     async def model(self, request: web.Request) -> web.Response:
         if request.match_info["id"] != self._name:
-            raise Refusal(f"the only model is {self._name!r}", 404, code="model_not_found")
+            raise ApiError(f"the only model is {self._name!r}", 404, code="model_not_found")
         return web.json_response(self._model())
 
     async def health(self, _: web.Request) -> web.Response:
@@ -90,31 +90,31 @@ async def _answer(request: web.Request, handler: Handler, settings: Settings) ->
         return await handler(request)
     except (Ds4jaxError, web.HTTPException) as error:
         # Its traceback is part of a cycle, which would keep the request's body until the collector next runs.
-        refusal = as_refusal(error.with_traceback(None))
+        failure = as_api_error(error.with_traceback(None))
     except Exception as error:
         if isinstance(error, ConnectionError | TimeoutError) and request.writer.output_size:
             raise
-        faults.exception("a fault in the server")
-        refusal = Refusal("the server failed: its log has the cause", 500)
-    request[RECORD].failure = refusal.status, str(refusal)
+        logger.exception("a fault in the server")
+        failure = ApiError("the server failed: its log has the cause", 500)
+    request[STATS].failure = failure.status, str(failure)
     if request.writer.output_size:
         raise ConnectionAbortedError
-    return refusal.response(request)
+    return failure.response(request)
 
 
 def make_app(replies: Replies, backend: Backend, settings: Settings) -> web.Application:
-    driver, records, facts = Driver(replies, settings), Records(backend), _Facts(replies, backend, settings)
+    driver, metrics, info = Driver(replies, settings), Metrics(backend), _InfoRoutes(replies, backend, settings)
 
     @web.middleware
-    async def attend(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         status = CLIENT_LEFT
-        request[RECORD] = Record()
+        request[STATS] = RequestStats()
         try:
             try:
                 response = await _answer(request, handler, settings)
                 status = response.status
             finally:
-                records.add(request, status)
+                metrics.add(request, status)
             async with asyncio.timeout(settings.stall_seconds):  # aiohttp would wait for a reader for ever
                 await response.prepare(request)
                 await response.write_eof()
@@ -131,9 +131,9 @@ def make_app(replies: Replies, backend: Backend, settings: Settings) -> web.Appl
         "auto_decompress": False,
         "keepalive_timeout": 2 * settings.stall_seconds,
         "access_log": None,
-        "logger": faults,
+        "logger": logger,
     }
-    app = web.Application(middlewares=[attend], handler_args=connections)
+    app = web.Application(middlewares=[middleware], handler_args=connections)
     app.on_response_prepare.append(add_headers)
     app.on_shutdown.append(driver.stop)
     app.on_cleanup.append(driver.close)
@@ -141,11 +141,11 @@ def make_app(replies: Replies, backend: Backend, settings: Settings) -> web.Appl
         [
             *(web.post(path, functools.partial(driver.reply, api)) for path, api in APIS.items()),
             web.post("/v1/messages/count_tokens", driver.count_tokens),
-            web.get("/v1/models", facts.models),
-            web.get("/v1/models/{id:.+}", facts.model),
-            web.get("/health", facts.health),
-            web.get("/status", facts.status),
-            web.get("/metrics", records.metrics),
+            web.get("/v1/models", info.models),
+            web.get("/v1/models/{id:.+}", info.model),
+            web.get("/health", info.health),
+            web.get("/status", info.status),
+            web.get("/metrics", metrics.serve),
             web.get("/", _page),
             web.get(r"/page/{name:[a-zA-Z0-9_-]{1,64}\.(?:js|css|svg)}", _page),
         ]

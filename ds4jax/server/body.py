@@ -11,7 +11,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from ds4jax.server.errors import Refusal
+from ds4jax.server.errors import ApiError
 from ds4jax.server.settings import Settings
 
 MAX_DEPTH = 64
@@ -22,8 +22,8 @@ DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)
 SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def _too_large(limit_bytes: int) -> Refusal:
-    return Refusal(f"the body is larger than the limit of {limit_bytes:,} bytes", 413)
+def _too_large(limit_bytes: int) -> ApiError:
+    return ApiError(f"the body is larger than the limit of {limit_bytes:,} bytes", 413)
 
 
 async def receive(request: web.Request, settings: Settings) -> bytearray:
@@ -38,9 +38,9 @@ async def receive(request: web.Request, settings: Settings) -> bytearray:
                 if len(data) > settings.body_limit_bytes:
                     raise _too_large(settings.body_limit_bytes)
     except TimeoutError:
-        raise Refusal(f"the body did not arrive within {settings.stall_seconds:g} s", 408) from None
+        raise ApiError(f"the body did not arrive within {settings.stall_seconds:g} s", 408) from None
     except (web.RequestPayloadError, HttpProcessingError):
-        raise Refusal("the body's HTTP framing is broken") from None
+        raise ApiError("the body's HTTP framing is broken") from None
     return data
 
 
@@ -48,7 +48,7 @@ def decompress(data: bytes | bytearray, encoding: str, limit_bytes: int) -> byte
     if (encoding := encoding.lower()) in ("", "identity"):
         return data
     if encoding not in ("gzip", "deflate"):
-        raise Refusal(f"Content-Encoding must be gzip or deflate, not {encoding!r}", 415)
+        raise ApiError(f"Content-Encoding must be gzip or deflate, not {encoding!r}", 415)
     stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # takes either header
     try:
         plain = stream.decompress(data, limit_bytes + 1)
@@ -57,7 +57,7 @@ def decompress(data: bytes | bytearray, encoding: str, limit_bytes: int) -> byte
     if len(plain) > limit_bytes:
         raise _too_large(limit_bytes)
     if not stream.eof or stream.unused_data:
-        raise Refusal(f"the body is not one whole {encoding} stream")
+        raise ApiError(f"the body is not one whole {encoding} stream")
     return plain
 
 
@@ -66,12 +66,12 @@ def parse(data: bytes | bytearray) -> Any:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise Refusal(f"the body is not valid {encoding.removesuffix('-sig').upper()} at byte {error.start}") from None
+        raise ApiError(f"the body is not valid {encoding.removesuffix('-sig').upper()} at byte {error.start}") from None
     _check_structure(text)
     try:
         value = json.loads(text, parse_int=_whole, parse_float=_finite, parse_constant=_finite)
     except json.JSONDecodeError as error:
-        raise Refusal(f"the body is not valid JSON: {error}") from None
+        raise ApiError(f"the body is not valid JSON: {error}") from None
     if SURROGATE.search(text):
         # JavaScript cuts strings between the halves of an emoji. A refusal would end that conversation for good.
         wide = json.dumps(value, ensure_ascii=False).encode("utf-16-le", "surrogatepass")
@@ -84,18 +84,18 @@ def _check_structure(text: str) -> None:
     pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_MARKS)
     marks = "".join(pieces[::2]).encode().translate(None, NOT_MARKS)  # those outside strings
     if len(marks) > MAX_MARKS or len(pieces) > 2 * MAX_MARKS:
-        raise Refusal(f"the body has more than {MAX_MARKS:,} strings, or brackets and commas", 413)
+        raise ApiError(f"the body has more than {MAX_MARKS:,} strings, or brackets and commas", 413)
     if DEPTH_STEPS[np.frombuffer(marks, np.uint8)].cumsum().max(initial=0) > MAX_DEPTH:
-        raise Refusal(f"the body is nested more than {MAX_DEPTH} deep")
+        raise ApiError(f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def _whole(text: str) -> int:
     if len(text) > MAX_DIGITS:
-        raise Refusal(f"the body has a number of more than {MAX_DIGITS} digits")
+        raise ApiError(f"the body has a number of more than {MAX_DIGITS} digits")
     return int(text)
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise Refusal(f"the body has a number that is not finite: {text}")
+        raise ApiError(f"the body has a number that is not finite: {text}")
     return number

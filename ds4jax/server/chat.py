@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ds4jax.chat.requests import Call, ChatRequest, Logprob, Reasoning, Text
 from ds4jax.server import options
-from ds4jax.server.errors import Json, Refusal
+from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.exchange import Exchange, Frames, Part, token_logprobs
 from ds4jax.server.fields import Fields
 from ds4jax.server.settings import Settings
@@ -59,8 +59,8 @@ class Choices(Exchange):
             yield self.chunk() | {"usage": self.usage(), "timings": self.timings()}
         yield "[DONE]"
 
-    def fail(self, refusal: Refusal) -> Frames:
-        return refusal.for_openai(), "[DONE]"
+    def fail(self, failure: ApiError) -> Frames:
+        return failure.for_openai(), "[DONE]"
 
 
 def _function(tool: Fields) -> Fields:

@@ -11,10 +11,10 @@ from aiohttp import web
 from ds4jax.chat.requests import Event, Finish, Replies
 from ds4jax.messages import Busy, Cancel
 from ds4jax.server import body, messages
-from ds4jax.server.errors import Refusal
+from ds4jax.server.errors import ApiError
 from ds4jax.server.exchange import Exchange, server_sent
 from ds4jax.server.fields import Fields
-from ds4jax.server.records import RECORD
+from ds4jax.server.metrics import STATS
 from ds4jax.server.settings import Settings
 
 THREADS = 4  # that parse and tokenise
@@ -29,11 +29,11 @@ def hang_up(request: web.Request) -> None:
         request.transport.abort()
 
 
-def _failure(event: Event | None) -> Refusal | None:
+def _failure(event: Event | None) -> ApiError | None:
     if isinstance(event, Finish) and event.reason == "failed":
-        return Refusal(event.error or "the reply failed", 500)
+        return ApiError(event.error or "the reply failed", 500)
     if isinstance(event, Finish) and event.reason == "cancelled":  # and yet the client is still here
-        return Refusal("the server is shutting down", 503)
+        return ApiError("the server is shutting down", 503)
     return None
 
 
@@ -75,11 +75,11 @@ class Driver:
         return web.json_response({"input_tokens": await self._prepare(request, count)})
 
     async def reply(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
-        loop, record = asyncio.get_running_loop(), request[RECORD]
+        loop, stats = asyncio.get_running_loop(), request[STATS]
         events: asyncio.Queue[Event] = asyncio.Queue()
 
         def deliver(event: Event) -> None:
-            record.note(event)
+            stats.note(event)
             if events.qsize() < MAX_BACKLOG:
                 events.put_nowait(event)
             else:
@@ -101,7 +101,7 @@ class Driver:
             return await (self._stream(request, exchange, events) if exchange.streamed else _gather(exchange, events))
         finally:
             del self._running[exchange.key]
-            if not record.finish:
+            if not stats.finish:
                 cancel()
 
     async def _stream(
@@ -117,7 +117,7 @@ class Driver:
             except TimeoutError:
                 event = None
             if failure := _failure(event):
-                request[RECORD].failure = failure.status, str(failure)
+                request[STATS].failure = failure.status, str(failure)
             if data := server_sent(exchange.frames(failure or event)):
                 async with asyncio.timeout(self._settings.stall_seconds):
                     await response.write(data)

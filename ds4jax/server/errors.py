@@ -17,7 +17,7 @@ OPENAI_KINDS = KINDS | {500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
-class Refusal(Ds4jaxError):
+class ApiError(Ds4jaxError):
     def __init__(
         self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None, **figures: int
     ) -> None:
@@ -39,20 +39,20 @@ class Refusal(Ds4jaxError):
         return web.json_response(body, status=self.status, headers=self.headers)
 
 
-def as_refusal(error: Ds4jaxError | web.HTTPException) -> Refusal:
+def as_api_error(error: Ds4jaxError | web.HTTPException) -> ApiError:
     match error:
-        case Refusal():
+        case ApiError():
             return error
         case TooLong(prompt_tokens=tokens, context=context):
             # Claude Code reads both numbers from these very words, and compacts its conversation by the difference.
             message = f"prompt is too long: {tokens} tokens > {context - 1} maximum"
-            return Refusal(message, code="context_length_exceeded", n_prompt_tokens=tokens, n_ctx=context)
+            return ApiError(message, code="context_length_exceeded", n_prompt_tokens=tokens, n_ctx=context)
         case Busy():
-            return Refusal(str(error), 429, code="rate_limit_exceeded")
+            return ApiError(str(error), 429, code="rate_limit_exceeded")
         case web.HTTPMethodNotAllowed():
-            refusal = Refusal(f"this route takes {' or '.join(sorted(error.allowed_methods))}", 405)
-            refusal.headers["Allow"] = error.headers["Allow"]
-            return refusal
+            failure = ApiError(f"this route takes {' or '.join(sorted(error.allowed_methods))}", 405)
+            failure.headers["Allow"] = error.headers["Allow"]
+            return failure
         case web.HTTPException():
-            return Refusal("there is no such route" if error.status == 404 else error.reason, error.status)
-    return Refusal(str(error))
+            return ApiError("there is no such route" if error.status == 404 else error.reason, error.status)
+    return ApiError(str(error))

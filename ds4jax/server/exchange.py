@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from ds4jax.chat.requests import Call, ChatRequest, Event, Finish, Logprob, Prefilling, Reasoning, Text
-from ds4jax.server.errors import Json, Refusal
+from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.fields import Fields
 from ds4jax.server.settings import Settings
 
@@ -39,7 +39,7 @@ class Exchange(abc.ABC):
     def __init__(self, body: Fields, settings: Settings) -> None:
         self.model, self.key, self.created = settings.model, secrets.token_hex(12), int(time.time())
         self.streamed: bool = body.get("stream", bool, default=False)
-        self.reading = Prefilling(0, 0, 0)
+        self.prefill = Prefilling(0, 0, 0)
         self.parts: list[Part] = []
         self._opened = False
         self.request = self.read(body, settings)
@@ -60,7 +60,7 @@ class Exchange(abc.ABC):
     def end(self) -> Frames: ...
 
     @abc.abstractmethod
-    def fail(self, refusal: Refusal) -> Frames: ...
+    def fail(self, failure: ApiError) -> Frames: ...
 
     def begin(self) -> Frames:
         return ()
@@ -71,17 +71,17 @@ class Exchange(abc.ABC):
     def end_part(self, part: Part, *, cut_off: bool) -> Frames:
         return ()
 
-    def frames(self, event: Event | Refusal | None) -> Iterator[Json | str]:
+    def frames(self, event: Event | ApiError | None) -> Iterator[Json | str]:
         """None stands for a silence."""
         if isinstance(event, Prefilling):
-            self.reading = event
+            self.prefill = event
         if not self._opened:  # as late as this, so that the opening can give the prompt's length
             self._opened = True
             yield from self.begin()
         match event:
             case None:
                 yield from self.keep_alive()
-            case Refusal():
+            case ApiError():
                 yield from self.fail(event)
             case Finish():
                 self.finish = event

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from ds4jax.server.errors import Refusal
+from ds4jax.server.errors import ApiError
 
 KINDS = {
     bool: "a boolean",
@@ -19,14 +19,14 @@ TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 class Fields:
     def __init__(self, value: Any, path: str = "") -> None:
         if not isinstance(value, dict):
-            raise Refusal(f"{path or 'the body'} must be an object", param=path or None)
+            raise ApiError(f"{path or 'the body'} must be an object", param=path or None)
         self.values, self._path = value, path
 
     def _name(self, name: str) -> str:
         return f"{self._path}.{name}" if self._path else name
 
-    def error(self, name: str, problem: str) -> Refusal:
-        return Refusal(f"{self._name(name)} {problem}", param=self._name(name))
+    def error(self, name: str, problem: str) -> ApiError:
+        return ApiError(f"{self._name(name)} {problem}", param=self._name(name))
 
     def get(self, name: str, *kinds: type, default: Any = None) -> Any:
         if (value := self.values.get(name)) is None:

@@ -7,7 +7,7 @@ import re
 
 from aiohttp import web
 
-from ds4jax.server.errors import Refusal
+from ds4jax.server.errors import ApiError
 from ds4jax.server.settings import Settings
 
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]{1,5})?")
@@ -40,7 +40,7 @@ def check_host(request: web.Request, settings: Settings) -> None:
     if not name or not (
         _is_numeric(name) or name in map(host_name, ("localhost", settings.host, *settings.allowed_hosts))
     ):
-        raise Refusal(f"the Host {request.host!r} is not allowed: see --allow-host", 403)
+        raise ApiError(f"the Host {request.host!r} is not allowed: see --allow-host", 403)
 
 
 def _cors_origin(request: web.Request, settings: Settings) -> str | None:
@@ -55,7 +55,7 @@ def check_origin(request: web.Request, settings: Settings) -> None:
     origin, host = request.headers.get("Origin"), request.host.lower()
     if origin is None or origin.lower() in (f"http://{host}", f"https://{host}") or _cors_origin(request, settings):
         return
-    raise Refusal(f"the Origin {origin!r} is not allowed: see --cors-origin", 403)
+    raise ApiError(f"the Origin {origin!r} is not allowed: see --cors-origin", 403)
 
 
 def _digest(key: str) -> bytes:
@@ -71,7 +71,7 @@ def check_key(request: web.Request, settings: Settings) -> None:
     ]
     if settings.api_keys and not any(matches):
         message = "the API key is wrong" if any(offers) else "an API key is needed, as a Bearer token or in x-api-key"
-        raise Refusal(message, 401, code="invalid_api_key")
+        raise ApiError(message, 401, code="invalid_api_key")
 
 
 def response_headers(request: web.Request, settings: Settings) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text, Usage
 from ds4jax.server import options
-from ds4jax.server.errors import Json, Refusal
+from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.exchange import Exchange, Frames, Part
 from ds4jax.server.fields import Fields
 from ds4jax.server.settings import Settings
@@ -118,7 +118,7 @@ class Messages(Exchange):
         return {"type": "text", "text": part.text}
 
     def begin(self) -> Frames:
-        usage = Usage(self.reading.prompt_tokens, self.reading.cached, 0, 0)
+        usage = Usage(self.prefill.prompt_tokens, self.prefill.cached, 0, 0)
         yield {"type": "message_start", "message": self._message(usage)}
 
     def keep_alive(self) -> Frames:
@@ -148,8 +148,8 @@ class Messages(Exchange):
         yield {"type": "message_delta", "delta": self._stop(), "usage": usage, "timings": self.timings()}
         yield {"type": "message_stop"}
 
-    def fail(self, refusal: Refusal) -> Frames:
-        yield refusal.for_anthropic()
+    def fail(self, failure: ApiError) -> Frames:
+        yield failure.for_anthropic()
 
     def whole(self) -> Json:
         content = [self._block(part) for part in self.parts]

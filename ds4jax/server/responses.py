@@ -5,7 +5,7 @@ from typing import Any
 
 from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text
 from ds4jax.server import options
-from ds4jax.server.errors import Json, Refusal
+from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.exchange import Exchange, Frames, Part, token_logprobs
 from ds4jax.server.fields import Fields
 from ds4jax.server.response_input import Tool, flat_name, freeform_input, read_messages, read_tools
@@ -136,8 +136,8 @@ class Responses(Exchange):
         response = self.whole()
         yield self._event(response["status"], response=response)
 
-    def fail(self, refusal: Refusal) -> Frames:
-        error = {"code": "server_error", "message": str(refusal)}
+    def fail(self, failure: ApiError) -> Frames:
+        error = {"code": "server_error", "message": str(failure)}
         yield self._event("failed", response=self._response("failed", error=error))
 
     def whole(self) -> Json:

@@ -10,7 +10,7 @@ from converters import Ds4jaxError
 from ds4jax.chat.requests import ChatRequest
 from ds4jax.options import SamplingParams
 from ds4jax.server.app import APIS, Settings
-from ds4jax.server.errors import Refusal
+from ds4jax.server.errors import ApiError
 from ds4jax.server.fields import Fields
 from tests.server.scripted import CHAT, COMPLETIONS, COUNT, LEAST, MESSAGES, RESPONSES, USER
 
@@ -210,7 +210,7 @@ def test_no_wrong_type_gives_a_500(scripted, path):
 def test_every_wrong_type_in_every_field_is_refused_or_harmless(path):
     """Without HTTP, which would take ten times as long."""
     for body in mutants(FULL[path], lambda: WRONG):
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(ApiError):
             request = APIS[path](Fields(body), Settings()).request
             assert all(type(message["role"]) is type(message["content"]) is str for message in request.messages)
             assert all(type(text) is str for text in [*request.stop, *(tool["name"] for tool in request.tools)])

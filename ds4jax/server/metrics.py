@@ -38,12 +38,12 @@ def _is_our_fault(entry: logging.LogRecord) -> bool:
     return True
 
 
-faults = logging.getLogger("ds4jax.server")
-faults.addFilter(_is_our_fault)
+logger = logging.getLogger("ds4jax.server")
+logger.addFilter(_is_our_fault)
 
 
 @dataclasses.dataclass
-class Record:
+class RequestStats:
     started_at: float = dataclasses.field(default_factory=time.monotonic)
     first_token_seconds: float | None = None
     finish: Finish | None = None
@@ -56,7 +56,7 @@ class Record:
             self.first_token_seconds = time.monotonic() - self.started_at
 
 
-RECORD = web.RequestKey("record", Record)
+STATS = web.RequestKey("stats", RequestStats)
 
 
 def route_of(request: web.Request) -> str:
@@ -99,7 +99,7 @@ class _Status(Collector):
         yield from (memory, uses)
 
 
-class Records:
+class Metrics:
     def __init__(self, backend: Backend) -> None:
         self._registry = registry = CollectorRegistry()
         registry.register(_Status(backend))
@@ -113,22 +113,22 @@ class Records:
         self._reply = histogram("reply", "From a request's arrival to its reply's end.")
 
     def add(self, request: web.Request, status: int) -> None:
-        record, route = request[RECORD], route_of(request)
-        seconds = time.monotonic() - record.started_at
-        status, cause = record.failure or (status, "")
+        stats, route = request[STATS], route_of(request)
+        seconds = time.monotonic() - stats.started_at
+        status, cause = stats.failure or (status, "")
         self._requests.labels(route, status).inc()
         line = f"{time.strftime('%H:%M:%S')} {status} {request.method} {request.path[:80]} {seconds:.2f} s"
-        if record.first_token_seconds is not None:
-            self._first_token.observe(record.first_token_seconds)
-        if record.finish:
-            self._queue.observe(record.finish.timings.queue_seconds)
+        if stats.first_token_seconds is not None:
+            self._first_token.observe(stats.first_token_seconds)
+        if stats.finish:
+            self._queue.observe(stats.finish.timings.queue_seconds)
             self._reply.observe(seconds)
-            usage = record.finish.usage
+            usage = stats.finish.usage
             line += f", prompt {usage.prompt_tokens} ({usage.cached_tokens} cached), answer {usage.answer_tokens}"
-            line += f", {record.finish.reason}"
+            line += f", {stats.finish.reason}"
         if route not in POLLED or status != 200:
             log(f"{line}: {cause}" if cause else line)
 
-    async def metrics(self, _: web.Request) -> web.Response:
+    async def serve(self, _: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=generate_latest(self._registry), headers=headers)
