@@ -58,9 +58,11 @@ def _case(rng: random.Random) -> Case:
         "temperature": rng.choice((0, 1)),
         "stream": kind == "streamed" or (kind != "plain" and rng.random() < 0.5),
     }
+    if path.endswith("completions"):
+        values["n"] = rng.choice((1, 1, 2))
     body = json.dumps(values).encode()
     if kind == "malformed":
-        changes = {field: 7}, {limit: "many"}, {"temperature": float("nan")}, {"n": 2}
+        changes = {field: 7}, {limit: "many"}, {"temperature": float("nan")}, {"n": 33}
         broken = body[: rng.randrange(len(body))], b"[" * 10_000, b"\xff" + body, b"null"
         body = rng.choice([*broken, *(json.dumps(values | change).encode() for change in changes)])
     return Case(kind, path, body, rng.choice((0, 0.002, 0.03)))

@@ -68,11 +68,16 @@ class _InfoRoutes:
             raise ApiError(f"the only model is {self._name!r}", 404, code="model_not_found")
         return web.json_response(self._model())
 
-    async def health(self, _: web.Request) -> web.Response:
-        healthy = self._backend.status().healthy
-        return web.json_response({"status": "ok" if healthy else "failed"}, status=200 if healthy else 503)
+    async def health(self, request: web.Request) -> web.Response:
+        status = self._backend.status()
+        request[STATS].quiet = status.healthy or bool(status.starting)
+        report: Json = {"status": "ok" if status.healthy else "failed"}
+        if status.starting:
+            report = {"status": "starting", "stage": status.starting, "progress": status.progress}
+        return web.json_response(report, status=200 if status.healthy else 503)
 
-    async def status(self, _: web.Request) -> web.Response:
+    async def status(self, request: web.Request) -> web.Response:
+        request[STATS].quiet = True
         tiers = self._backend.expert_map()
         experts = {"layers": tiers.shape[0], "count": tiers.shape[1], "tiers": (tiers + ord("0")).tobytes().decode()}
         model = {"model": self._name, "context": self._backend.context, "can_think": self._replies.can_think}

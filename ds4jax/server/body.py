@@ -26,25 +26,23 @@ def _too_large(limit_bytes: int) -> ApiError:
     return ApiError(f"the body is larger than the limit of {limit_bytes:,} bytes", 413)
 
 
-async def receive(request: web.Request, settings: Settings) -> bytearray:
+async def receive(request: web.Request, settings: Settings) -> bytes:
     """The body as it was sent: perhaps compressed."""
     if (request.content_length or 0) > settings.body_limit_bytes:
         raise _too_large(settings.body_limit_bytes)
-    data = bytearray()
     try:
         async with asyncio.timeout(settings.stall_seconds):
-            async for chunk in request.content.iter_any():
-                data += chunk
-                if len(data) > settings.body_limit_bytes:
-                    raise _too_large(settings.body_limit_bytes)
+            # A clone, since a request keeps what it has read until its reply ends.
+            return await request.clone(client_max_size=settings.body_limit_bytes).read()
+    except web.HTTPRequestEntityTooLarge:
+        raise _too_large(settings.body_limit_bytes) from None
     except TimeoutError:
         raise ApiError(f"the body did not arrive within {settings.stall_seconds:g} s", 408) from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise ApiError("the body's HTTP framing is broken") from None
-    return data
 
 
-def decompress(data: bytes | bytearray, encoding: str, limit_bytes: int) -> bytes | bytearray:
+def decompress(data: bytes, encoding: str, limit_bytes: int) -> bytes:
     if (encoding := encoding.lower()) in ("", "identity"):
         return data
     if encoding not in ("gzip", "deflate"):
@@ -61,7 +59,7 @@ def decompress(data: bytes | bytearray, encoding: str, limit_bytes: int) -> byte
     return plain
 
 
-def parse(data: bytes | bytearray) -> Any:
+def parse(data: bytes) -> Any:
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)

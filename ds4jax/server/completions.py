@@ -3,22 +3,21 @@
 import codecs
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from ds4jax.chat.requests import Call, ChatRequest, Logprob, Reasoning, Text
 from ds4jax.server import options
-from ds4jax.server.chat import Choices
+from ds4jax.server.choices import Choices
 from ds4jax.server.errors import Json
 from ds4jax.server.exchange import LEAST_LOGPROB, Frames, Part
-from ds4jax.server.fields import Fields
+from ds4jax.server.fields import FieldError, convert, refuse
 from ds4jax.server.settings import Settings
 
 
-def _prompt(body: Fields) -> str | list[int]:
-    prompt = body.need("prompt", str, list)
-    if len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
-    if isinstance(prompt, list) and not all(type(token) is int for token in prompt):
-        raise body.error("prompt", "must be one string or one list of token ids")
-    return prompt
+class Body(Struct):
+    prompt: str | list
+    response_format: Json = {}
+    logprobs: int | None = None
 
 
 def _token(spelling: bytes) -> str:
@@ -30,27 +29,29 @@ def _token(spelling: bytes) -> str:
 
 
 class Completions(Choices):
-    id_prefix, chunk_kind = "cmpl-", "text_completion"
+    id_prefix, chunk_kind, whole_kind = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: Fields, settings: Settings) -> None:
-        super().__init__(body, settings)
-        self._offsets: list[int] = []  # of each token, in characters of the answer
-        self._characters, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
-
-    def read(self, body: Fields, settings: Settings) -> ChatRequest:
-        body.refuse("echo", "the prompt is not sent back")
-        body.refuse("suffix", "the model cannot fill in the middle")
-        body.refuse("best_of", "a request gets one answer", 1)
+    def read(self, body: Json, settings: Settings) -> ChatRequest:
+        self.read_choices(body)
+        refuse("suffix", body.get("suffix"), "the model cannot fill in the middle")
+        refuse("best_of", body.get("best_of"), "every choice is sent, so it must be 1 or n", 1, self.n)
+        self._offsets: list[list[int]] = [[0] for _ in range(self.n)]  # characters before each token, and after all
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(self.n)]
+        given = convert(body, Body)
+        if len(prompt := given.prompt) == 1 and isinstance(prompt[0], str | list):
+            prompt = prompt[0]
+        if isinstance(prompt, list) and not all(type(token) is int for token in prompt):
+            raise FieldError("prompt", "must be one string or one list of token ids")
         return ChatRequest(
-            raw=_prompt(body),
+            raw=prompt,
             thinking=False,
-            schema=options.output_schema(body.child("response_format")),
-            top_logprobs=body.get("logprobs", int),
+            schema=options.output_schema(given.response_format, "response_format"),
+            top_logprobs=given.logprobs,
             **options.sampling(body, settings),
         )
 
-    def _choice(self, text: str, logprobs: Sequence[Logprob]) -> Json:
-        """`logprobs` are the latest."""
+    def answer(self, choice: int, text: str, logprobs: Sequence[Logprob]) -> Json:
+        """`logprobs` are the choice's latest."""
         if self.request.top_logprobs is None:
             return {"text": text}
         columns = {
@@ -60,7 +61,7 @@ class Completions(Choices):
                 {_token(spelling): max(LEAST_LOGPROB, float(logprob)) for spelling, logprob in entry.top}
                 for entry in logprobs
             ],
-            "text_offset": self._offsets[len(self._offsets) - len(logprobs) :],
+            "text_offset": self._offsets[choice][-len(logprobs) - 1 : -1],
         }
         return {"text": text, "logprobs": columns}
 
@@ -69,10 +70,7 @@ class Completions(Choices):
 
     def delta(self, part: Part, event: Reasoning | Text | Call) -> Frames:
         if isinstance(event, Text):
+            offsets, decoder = self._offsets[part.choice], self._decoders[part.choice]
             for entry in event.logprobs:
-                self._offsets.append(self._characters)
-                self._characters += len(self._decoder.decode(entry.spelling))
-            yield self.chunk(self._choice(event.text, event.logprobs))
-
-    def whole(self) -> Json:
-        return self.last(self._choice(self.joined(Text), self.all_logprobs())) | {"usage": self.usage()}
+                offsets.append(offsets[-1] + len(decoder.decode(entry.spelling)))
+            yield self.chunk(part.choice, self.answer(part.choice, event.text, event.logprobs))

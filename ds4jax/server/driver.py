@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from aiohttp import web
 
-from ds4jax.chat.requests import Event, Finish, Replies
+from ds4jax.chat.requests import Event, Replies
 from ds4jax.messages import Busy, Cancel
 from ds4jax.server import body, messages
-from ds4jax.server.errors import ApiError
-from ds4jax.server.exchange import Exchange, server_sent
-from ds4jax.server.fields import Fields
+from ds4jax.server.exchange import Exchange, ascii_json, server_sent
+from ds4jax.server.fields import convert, normalised
 from ds4jax.server.metrics import STATS
 from ds4jax.server.settings import Settings
+
+type Events = asyncio.Queue[tuple[int, Event]]  # each with its choice
 
 THREADS = 4  # that parse and tokenise
 MAX_ARRIVING = 128  # requests that are being received, wait for a thread, or have one
@@ -29,14 +32,6 @@ def hang_up(request: web.Request) -> None:
         request.transport.abort()
 
 
-def _failure(event: Event | None) -> ApiError | None:
-    if isinstance(event, Finish) and event.reason == "failed":
-        return ApiError(event.error or "the reply failed", 500)
-    if isinstance(event, Finish) and event.reason == "cancelled":  # and yet the client is still here
-        return ApiError("the server is shutting down", 503)
-    return None
-
-
 class Driver:
     def __init__(self, replies: Replies, settings: Settings) -> None:
         self._replies, self._settings = replies, settings
@@ -45,7 +40,7 @@ class Driver:
         self._running: dict[str, Cancel] = {}
 
     async def _prepare[T](
-        self, request: web.Request, work: Callable[[Fields], T], undo: Callable[[T], object] = lambda _: None
+        self, request: web.Request, work: Callable[[Any], T], undo: Callable[[T], object] = lambda _: None
     ) -> T:
         """Does `work` on a thread. That cannot be stopped, so if the client has left, its result goes to `undo`."""
         if self._arriving >= MAX_ARRIVING:
@@ -56,7 +51,7 @@ class Driver:
             data = await body.receive(request, self._settings)
             await self._free.acquire()  # in the pool's own queue, an abandoned request would keep its body
             future = asyncio.get_running_loop().run_in_executor(
-                self._pool, lambda: work(Fields(body.parse(body.decompress(data, encoding, limit_bytes))))
+                self._pool, lambda: work(body.parse(body.decompress(data, encoding, limit_bytes)))
             )
             future.add_done_callback(lambda _: self._free.release())
             try:
@@ -69,29 +64,30 @@ class Driver:
             self._arriving -= 1
 
     async def count_tokens(self, request: web.Request) -> web.Response:
-        def count(fields: Fields) -> int:
-            return self._replies.count_tokens(messages.read_request(fields, self._settings))
+        def count(sent: Any) -> int:
+            return self._replies.count_tokens(messages.read_request(convert(normalised(sent), dict), self._settings))
 
         return web.json_response({"input_tokens": await self._prepare(request, count)})
 
     async def reply(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
         loop, stats = asyncio.get_running_loop(), request[STATS]
-        events: asyncio.Queue[Event] = asyncio.Queue()
+        events: Events = asyncio.Queue()
 
-        def deliver(event: Event) -> None:
-            stats.note(event)
+        def deliver(choice: int, event: Event) -> None:
+            stats.note(choice, event)
             if events.qsize() < MAX_BACKLOG:
-                events.put_nowait(event)
+                events.put_nowait((choice, event))
             else:
                 hang_up(request)
 
-        def emit(event: Event) -> None:
+        def emit(choice: int, event: Event) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(deliver, event)
+                loop.call_soon_threadsafe(deliver, choice, event)
 
-        def start(fields: Fields) -> tuple[Exchange, Cancel]:
-            exchange = api(fields, self._settings)
-            return exchange, self._replies.start(exchange.request, emit)
+        def start(sent: Any) -> tuple[Exchange, Cancel]:
+            exchange = api(sent, self._settings)
+            emits = [functools.partial(emit, choice) for choice in range(exchange.n)]
+            return exchange, self._replies.start(exchange.request, *emits)
 
         exchange, cancel = await self._prepare(request, start, lambda started: started[1]())
         self._running[exchange.key] = cancel
@@ -101,26 +97,26 @@ class Driver:
             return await (self._stream(request, exchange, events) if exchange.streamed else _gather(exchange, events))
         finally:
             del self._running[exchange.key]
-            if not stats.finish:
+            if exchange.failure:
+                stats.failure = exchange.failure.status, str(exchange.failure)
+            if len(stats.finishes) < exchange.n:
                 cancel()
 
-    async def _stream(
-        self, request: web.Request, exchange: Exchange, events: asyncio.Queue[Event]
-    ) -> web.StreamResponse:
+    async def _stream(self, request: web.Request, exchange: Exchange, events: Events) -> web.StreamResponse:
         response = web.StreamResponse(headers=STREAM_HEADERS)
         await response.prepare(request)
-        event, written_at = None, time.monotonic()
-        while not isinstance(event, Finish):
+        written_at = time.monotonic()
+        while not exchange.ended:
             try:
                 async with asyncio.timeout(written_at + self._settings.keep_alive_seconds - time.monotonic()):
-                    event = await events.get()
+                    frames = list(exchange.frames(*await events.get()))
             except TimeoutError:
-                event = None
-            if failure := _failure(event):
-                request[STATS].failure = failure.status, str(failure)
-            if data := server_sent(exchange.frames(failure or event)):
+                frames = list(exchange.frames(0, None))
+            while not (events.empty() or exchange.ended):  # one write takes all that is waiting
+                frames += exchange.frames(*events.get_nowait())
+            if frames:
                 async with asyncio.timeout(self._settings.stall_seconds):
-                    await response.write(data)
+                    await response.write(b"".join(map(server_sent, frames)))
                 written_at = time.monotonic()
         return response
 
@@ -134,11 +130,10 @@ class Driver:
         await asyncio.to_thread(self._pool.shutdown)
 
 
-async def _gather(exchange: Exchange, events: asyncio.Queue[Event]) -> web.Response:
-    event = None
-    while not isinstance(event, Finish):
-        if failure := _failure(event := await events.get()):
-            raise failure
-        for _ in exchange.frames(event):
+async def _gather(exchange: Exchange, events: Events) -> web.Response:
+    while not exchange.ended:
+        for _ in exchange.frames(*await events.get()):
             pass
-    return web.json_response(exchange.whole())
+    if exchange.failure:
+        raise exchange.failure
+    return web.Response(body=ascii_json(exchange.whole()), content_type="application/json", charset="utf-8")

@@ -1,27 +1,34 @@
 """One request and its reply. Each API fills in how they are spelled."""
 
 import abc
+import codecs
 import dataclasses
 import json
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from ds4jax.chat.requests import Call, ChatRequest, Event, Finish, Logprob, Prefilling, Reasoning, Text
+import msgspec
+
+from ds4jax.chat.requests import Call, ChatRequest, Event, Finish, Logprob, Prefilling, Reasoning, Text, Usage
 from ds4jax.server.errors import ApiError, Json
-from ds4jax.server.fields import Fields
+from ds4jax.server.fields import convert, normalised
 from ds4jax.server.settings import Settings
 
 type Frames = Iterable[Json | str]  # the data of server-sent events
 
 LEAST_LOGPROB = -9999.0  # JSON has no −∞
+# A client that is still there for a cancelled reply did not cancel it.
+FAILURES = {"failed": ("the reply failed", 500), "cancelled": ("the server is shutting down", 503)}
 
 
 @dataclasses.dataclass
 class Part:
     """A stretch of reasoning, a stretch of text, or one call."""
 
-    index: int
+    choice: int
+    index: int  # among the choice's parts
     first: Reasoning | Text | Call
     pieces: list[str] = dataclasses.field(default_factory=list)
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)
@@ -34,18 +41,21 @@ class Part:
 class Exchange(abc.ABC):
     """A plain reply goes through the same steps as a streamed one, and ends with `whole`."""
 
-    finish: Finish
+    n = 1  # choices. Only OpenAI's two completion APIs can have more.
 
-    def __init__(self, body: Fields, settings: Settings) -> None:
+    def __init__(self, sent: Any, settings: Settings) -> None:
+        body = convert(normalised(sent), dict)
         self.model, self.key, self.created = settings.model, secrets.token_hex(12), int(time.time())
-        self.streamed: bool = body.get("stream", bool, default=False)
-        self.prefill = Prefilling(0, 0, 0)
-        self.parts: list[Part] = []
-        self._opened = False
+        self.streamed = convert(body.get("stream", False), bool, "stream")
         self.request = self.read(body, settings)
+        self.prefill = Prefilling(0, 0, 0)
+        self.parts: list[list[Part]] = [[] for _ in range(self.n)]
+        self.finishes: dict[int, Finish] = {}
+        self.failure: ApiError | None = None
+        self._opened = False
 
     @abc.abstractmethod
-    def read(self, body: Fields, settings: Settings) -> ChatRequest: ...
+    def read(self, body: Json, settings: Settings) -> ChatRequest: ...
 
     @abc.abstractmethod
     def whole(self) -> Json: ...
@@ -71,7 +81,14 @@ class Exchange(abc.ABC):
     def end_part(self, part: Part, *, cut_off: bool) -> Frames:
         return ()
 
-    def frames(self, event: Event | ApiError | None) -> Iterator[Json | str]:
+    def end_choice(self, choice: int) -> Frames:
+        return ()
+
+    @property
+    def ended(self) -> bool:
+        return self.failure is not None or len(self.finishes) == self.n
+
+    def frames(self, choice: int, event: Event | None) -> Frames:
         """None stands for a silence."""
         if isinstance(event, Prefilling):
             self.prefill = event
@@ -81,52 +98,80 @@ class Exchange(abc.ABC):
         match event:
             case None:
                 yield from self.keep_alive()
-            case ApiError():
-                yield from self.fail(event)
             case Finish():
-                self.finish = event
-                if self.parts:
-                    yield from self.end_part(self.parts[-1], cut_off=event.reason == "length")
-                yield from self.end()
+                yield from self._finish(choice, event)
             case Reasoning() | Text() | Call():
-                yield from self._add(event)
+                yield from self._add(choice, event)
 
-    def _add(self, event: Reasoning | Text | Call) -> Frames:
-        if not self.parts or isinstance(event, Call) or type(event) is not type(self.parts[-1].first):
-            if self.parts:
-                yield from self.end_part(self.parts[-1], cut_off=False)
-            self.parts.append(Part(len(self.parts), event))
-            yield from self.begin_part(self.parts[-1])
-        part = self.parts[-1]
-        part.pieces.append(event.arguments if isinstance(event, Call) else event.text)
-        part.logprobs += event.logprobs if isinstance(event, Text) else ()
-        yield from self.delta(part, event)
+    def _add(self, choice: int, event: Reasoning | Text | Call) -> Frames:
+        parts = self.parts[choice]
+        if not parts or isinstance(event, Call) or type(event) is not type(parts[-1].first):
+            if parts:
+                yield from self.end_part(parts[-1], cut_off=False)
+            parts.append(Part(choice, len(parts), event))
+            yield from self.begin_part(parts[-1])
+        parts[-1].pieces.append(event.arguments if isinstance(event, Call) else event.text)
+        parts[-1].logprobs += event.logprobs if isinstance(event, Text) else ()
+        yield from self.delta(parts[-1], event)
 
-    def joined(self, kind: type[Reasoning | Text]) -> str:
-        return "".join(part.text for part in self.parts if isinstance(part.first, kind))
+    def _finish(self, choice: int, finish: Finish) -> Frames:
+        self.finishes[choice] = finish
+        if finish.reason in FAILURES:
+            message, status = FAILURES[finish.reason]
+            self.failure = ApiError(finish.error or message, status)
+            yield from self.fail(self.failure)
+            return
+        if parts := self.parts[choice]:
+            yield from self.end_part(parts[-1], cut_off=finish.reason == "length")
+        yield from self.end_choice(choice)
+        if self.ended:
+            yield from self.end()
 
-    def timings(self) -> Json:
-        usage, timings = self.finish.usage, self.finish.timings
+    def timings(self, choice: int = 0) -> Json:
+        usage, timings = self.finishes[choice].usage, self.finishes[choice].timings
         # The first token of the answer comes out of the prefill.
-        read, decoded = usage.prompt_tokens - usage.cached_tokens, max(0, usage.answer_tokens - 1)
+        prefilled, decoded = usage.prompt_tokens - usage.cached_tokens, max(0, usage.answer_tokens - 1)
         return {name: round(seconds, 6) for name, seconds in timings._asdict().items()} | {
-            "prefill_tokens_per_second": rate(read, timings.prefill_seconds),
+            "prefill_tokens_per_second": rate(prefilled, timings.prefill_seconds),
             "decode_tokens_per_second": rate(decoded, timings.decode_seconds),
         }
+
+
+def total_usage(finishes: Mapping[int, Finish]) -> Usage:
+    """The choices share one prompt, which the first of them prefills."""
+    usages = [finishes[choice].usage for choice in sorted(finishes)]
+    total = Usage(*map(sum, zip(*usages, strict=True)))
+    return total._replace(prompt_tokens=usages[0].prompt_tokens, cached_tokens=usages[0].cached_tokens)
+
+
+def draft_counts(usage: Usage) -> Json:
+    return {"accepted_prediction_tokens": usage.accepted_drafts, "rejected_prediction_tokens": usage.rejected_drafts}
 
 
 def rate(tokens: int, seconds: float) -> float:
     return round(tokens / seconds, 2) if seconds > 0 else 0.0
 
 
-def server_sent(frames: Frames) -> bytes:
-    """All in ASCII, since some clients split lines at Unicode's line separators too."""
-    lines = []
-    for frame in frames:
-        if isinstance(frame, dict) and "type" in frame:
-            lines.append(f"event: {frame['type']}\n")
-        lines.append(f"data: {frame if isinstance(frame, str) else json.dumps(frame, separators=(',', ':'))}\n\n")
-    return "".join(lines).encode()
+def _escape(error: Any) -> tuple[str, int]:
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+codecs.register_error("json-escape", _escape)
+
+
+def ascii_json(value: Json) -> bytes:
+    """Some clients split lines at Unicode's line separators too. msgspec is several times as fast as `json`."""
+    try:
+        return msgspec.json.encode(value).decode().encode("ascii", "json-escape")
+    except UnicodeEncodeError:  # half a surrogate pair, which a model can spell in a call's arguments
+        return json.dumps(value).encode()
+
+
+def server_sent(frame: Json | str) -> bytes:
+    if isinstance(frame, str):
+        return f"data: {frame}\n\n".encode()
+    name = f"event: {frame['type']}\n" if "type" in frame else ""
+    return b"%sdata: %s\n\n" % (name.encode(), ascii_json(frame))
 
 
 def token_logprobs(logprobs: Iterable[Logprob]) -> list[Json]:

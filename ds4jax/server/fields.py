@@ -1,83 +1,56 @@
-"""Reading a client's JSON, with errors that name the field. Null counts as absent."""
+"""From a body's JSON to Structs, with errors that name the field.
 
-from collections.abc import Collection
+A field that counts only in some cases is declared `Any` or `Json`, and converted when it is used. Otherwise a value
+that has no effect could fail a request.
+"""
+
+import re
 from typing import Any
+
+import msgspec
 
 from ds4jax.server.errors import ApiError
 
-KINDS = {
-    bool: "a boolean",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    list: "a list",
-    dict: "an object",
-}
-TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+VERBATIM = ("schema", "parameters", "input_schema", "input", "arguments")  # an object there is the client's own data
+PLACE = re.compile(r" - at (?:`key` in )?`\$([\w.\[\]]*)`$")  # how msgspec's message ends
 
 
-class Fields:
-    def __init__(self, value: Any, path: str = "") -> None:
-        if not isinstance(value, dict):
-            raise ApiError(f"{path or 'the body'} must be an object", param=path or None)
-        self.values, self._path = value, path
+class FieldError(ApiError, ValueError):
+    """A ValueError, so that msgspec tells where the Struct is that raises one."""
 
-    def _name(self, name: str) -> str:
-        return f"{self._path}.{name}" if self._path else name
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(f"{path or 'the body'} {problem}", param=path or None)
+        self.problem = problem
 
-    def error(self, name: str, problem: str) -> ApiError:
-        return ApiError(f"{self._name(name)} {problem}", param=self._name(name))
 
-    def get(self, name: str, *kinds: type, default: Any = None) -> Any:
-        if (value := self.values.get(name)) is None:
-            return default
-        if type(value) in kinds or (type(value) is int and float in kinds):
-            return value
-        if type(value) is float and int in kinds and value.is_integer():
-            return int(value)
-        raise self.error(name, f"must be {' or '.join(KINDS[kind] for kind in kinds)}, not {KINDS[type(value)]}")
+def normalised(value: Any, key: str = "") -> Any:
+    """Without null fields, and with 5.0 as 5. msgspec would refuse both."""
+    if isinstance(value, dict) and key not in VERBATIM:
+        return {name: normalised(item, name) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [normalised(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    def need(self, name: str, *kinds: type) -> Any:
-        if (value := self.get(name, *kinds)) is None:
-            raise self.error(name, "is missing")
-        return value
 
-    def choice(self, name: str, choices: Collection[str], default: str | None = None) -> Any:
-        """It is needed unless there is a default."""
-        value = self.need(name, str) if default is None else self.get(name, str, default=default)
-        if value != default and value not in choices:
-            raise self.error(name, f"must be {' or '.join(map(repr, choices))}, not {value!r}")
-        return value
+def convert[T](value: Any, kind: type[T] | Any, path: str = "") -> T | Any:
+    """`path` says where the value is: in the body, or in the Struct that calls."""
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        message, *place = PLACE.split(str(error))
+        path += "".join(place)
+        if isinstance(inner := error.__cause__, FieldError):
+            path, problem = f"{path}.{inner.param}", inner.problem
+        elif missing := re.fullmatch("Object missing required field `(.*)`", message):
+            path, problem = f"{path}.{missing[1]}", "is missing"
+        elif unknown := re.fullmatch("Invalid (?:enum )?value (.*)", message):
+            problem = f"{unknown[1]} is not supported"
+        else:
+            problem = f"is not valid: {message}"
+    raise FieldError(path.removeprefix("."), problem)
 
-    def child(self, name: str) -> "Fields":
-        return Fields(self.get(name, dict, default={}), self._name(name))
 
-    def children(self, name: str, *, needed: bool = False) -> list["Fields"]:
-        items = self.need(name, list) if needed else self.get(name, list, default=[])
-        return [Fields(item, f"{self._name(name)}[{i}]") for i, item in enumerate(items)]
-
-    def strings(self, name: str) -> list[str]:
-        """One string stands for a list of it."""
-        value = self.get(name, str, list, default=[])
-        if not all(isinstance(item, str) for item in value):
-            raise self.error(name, "must hold only strings")
-        return [value] if isinstance(value, str) else value
-
-    def parts(self, name: str) -> list["Fields"]:
-        """A message's content. A string stands for one part of text."""
-        if isinstance(value := self.get(name, str, list), str):
-            return [Fields({"type": "text", "text": value})]
-        return self.children(name)
-
-    def part_text(self) -> str:
-        if (kind := self.need("type", str)) not in TEXT_PARTS:
-            raise self.error("type", f"{kind!r} is not supported: the model reads only text")
-        return self.need(TEXT_PARTS[kind], str)
-
-    def text(self, name: str, separator: str = "\n") -> str:
-        return separator.join(part.part_text() for part in self.parts(name))
-
-    def refuse(self, name: str, why: str, *harmless: Any) -> None:
-        """For a field that would change the result, unless it is empty or has one of these values."""
-        if (value := self.values.get(name)) and value not in harmless:
-            raise self.error(name, f"is not supported: {why}")
+def refuse(name: str, value: Any, why: str, *harmless: Any) -> None:
+    """For a field that would change the result, unless it is empty or has one of these values."""
+    if value and value not in harmless:
+        raise FieldError(name, f"is not supported: {why}")

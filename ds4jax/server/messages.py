@@ -1,81 +1,115 @@
 """Anthropic's messages."""
 
 import json
-from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct, field
 
 from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text, Usage
 from ds4jax.server import options
 from ds4jax.server.errors import ApiError, Json
-from ds4jax.server.exchange import Exchange, Frames, Part
-from ds4jax.server.fields import Fields
+from ds4jax.server.exchange import Exchange, Frames, Part, draft_counts
+from ds4jax.server.fields import convert, refuse
+from ds4jax.server.options import AnyText, Content, Function, Named, TextPart, text_of
 from ds4jax.server.settings import Settings
 
-TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+TOOL_CHOICES: Json = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 STOP_REASONS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}
 
 
-def _system(holder: Fields, name: str) -> list[Json]:
-    return [{"role": "system", "content": text}] if (text := holder.text(name)) else []
+class Thought(Struct, tag="thinking"):
+    thinking: str = ""
+    signature: Any = ""
+
+    def __post_init__(self) -> None:
+        self.thinking = self.thinking or options.unpack(convert(self.signature, str, "signature"))
 
 
-def _user(blocks: list[Fields]) -> Iterator[Json]:
-    """Results come first, as the API requires."""
-    texts = []
-    for block in blocks:
-        if block.need("type", str) == "tool_result":
-            yield {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": block.text("content")}
-        else:
-            texts.append(block.part_text())
-    if texts or not blocks:
-        yield {"role": "user", "content": "\n".join(texts)}
+class RedactedThought(Struct, tag="redacted_thinking"): ...
 
 
-def _assistant(blocks: list[Fields]) -> Json:
-    texts, thoughts, calls = [], [], []
-    for block in blocks:
-        match block.need("type", str):
-            case "thinking":
-                thoughts.append(block.get("thinking", str) or options.unpack(block.get("signature", str, default="")))
-            case "redacted_thinking":
-                pass
-            case "tool_use":
-                arguments = json.dumps(block.get("input", dict, default={}), ensure_ascii=False)
-                calls.append(options.tool_call(block.need("id", str), block.need("name", str), arguments))
-            case _:
-                texts.append(block.part_text())
-    more = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
-    return {"role": "assistant", "content": "".join(texts)} | {key: value for key, value in more.items() if value}
+class ToolUse(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Json = {}
 
 
-def _tool(tool: Fields) -> Json:
-    tool.refuse("type", "only tools with their own input_schema are", "custom")
-    return options.function(tool, "input_schema")
+class ToolResult(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: Content = ""
 
 
-def read_request(body: Fields, settings: Settings) -> ChatRequest:
-    body.refuse("mcp_servers", "the server runs no tools")
-    body.refuse("container", "the server runs no tools")
-    messages = _system(body, "system")
-    for message in body.children("messages", needed=True):
-        message.need("content", str, list)
-        match message.choice("role", ("user", "assistant", "system")):
-            case "user":
-                messages += _user(message.parts("content"))
-            case "assistant":
-                messages.append(_assistant(message.parts("content")))
-            case "system":
-                messages += _system(message, "content")
-    choice, output = body.child("tool_choice"), body.child("output_config")
-    kind = choice.choice("type", TOOL_CHOICES, "auto")
+class System(Struct, tag_field="role", tag="system"):
+    content: Content
+
+    def plain(self) -> list[Json]:
+        """As messages of a `ChatRequest`."""
+        return [{"role": "system", "content": text}] if (text := text_of(self.content)) else []
+
+
+class User(Struct, tag_field="role", tag="user"):
+    content: str | list[AnyText | ToolResult]
+
+    def plain(self) -> list[Json]:
+        """Results come first, as the API requires."""
+        blocks = [TextPart(self.content)] if isinstance(self.content, str) else self.content
+        results = [block for block in blocks if isinstance(block, ToolResult)]
+        texts = [block for block in blocks if not isinstance(block, ToolResult)]
+        messages = [{"role": "tool", "tool_call_id": r.tool_use_id, "content": text_of(r.content)} for r in results]
+        return [*messages, {"role": "user", "content": text_of(texts)}] if texts or not results else messages
+
+
+class Assistant(Struct, tag_field="role", tag="assistant"):
+    content: str | list[AnyText | Thought | RedactedThought | ToolUse]
+
+    def plain(self) -> list[Json]:
+        blocks = [TextPart(self.content)] if isinstance(self.content, str) else self.content
+        text = "".join(block.text for block in blocks if isinstance(block, TextPart))
+        reasoning = "".join(block.thinking for block in blocks if isinstance(block, Thought))
+        calls = [options.tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
+        return [options.assistant(text, reasoning, calls)]
+
+
+class Tool(Function):
+    parameters: Json | None = field(default=None, name="input_schema")
+    type: Any = None
+
+    def __post_init__(self) -> None:
+        refuse("type", self.type, "only tools with their own input_schema are", "custom")
+
+
+class ToolChoice(Struct, frozen=True):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingDisplay(Struct):
+    display: str = ""
+
+
+class Body(Struct):
+    messages: list[System | User | Assistant]
+    system: Content = ""
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    output_config: Json = {}
+    output_format: Any = {}
+
+
+def read_request(body: Json, settings: Settings) -> ChatRequest:
+    refuse("mcp_servers", body.get("mcp_servers"), "the server runs no tools")
+    refuse("container", body.get("container"), "the server runs no tools")
+    refuse("n", body.get("n"), "a request gets one answer", 1)
+    given = convert(body, Body)
+    choice, form = given.tool_choice, given.output_config.get("format", {})
+    form, path = (given.output_format, "output_format") if form == {} else (form, "output_config.format")
     return ChatRequest(
-        messages=messages,
-        tools=[_tool(tool) for tool in body.children("tools")],
-        tool_choice=TOOL_CHOICES[kind],  # type: ignore[arg-type]
-        tool_name=choice.need("name", str) if kind == "tool" else None,
-        parallel_calls=not choice.get("disable_parallel_tool_use", bool),
-        schema=options.output_schema(
-            output.child("format") if output.get("format", dict) else body.child("output_format")
-        ),
+        messages=[plain for message in (System(given.system), *given.messages) for plain in message.plain()],
+        tools=[tool.declared() for tool in given.tools],
+        tool_choice=TOOL_CHOICES[choice.type],
+        tool_name=convert(body["tool_choice"], Named, "tool_choice").name if choice.type == "tool" else None,
+        parallel_calls=not choice.disable_parallel_tool_use,
+        schema=options.output_schema(form, path),
         **options.thinking(body, settings),
         **options.sampling(body, settings),
     )
@@ -87,13 +121,13 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.answer_tokens,
-        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens, **draft_counts(usage)},
     }
 
 
 class Messages(Exchange):
-    def read(self, body: Fields, settings: Settings) -> ChatRequest:
-        self._hides_thinking = body.child("thinking").get("display", str) == "omitted"
+    def read(self, body: Json, settings: Settings) -> ChatRequest:
+        self._hides_thinking = convert(body.get("thinking", {}), ThinkingDisplay, "thinking").display == "omitted"
         return read_request(body, settings)
 
     def _message(self, usage: Usage) -> Json:
@@ -101,8 +135,9 @@ class Messages(Exchange):
         return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
 
     def _stop(self) -> Json:
-        string = self.finish.stop_string if self.finish.reason == "stop" else None
-        return {"stop_reason": "stop_sequence" if string else STOP_REASONS[self.finish.reason], "stop_sequence": string}
+        finish = self.finishes[0]
+        string = finish.stop_string if finish.reason == "stop" else None
+        return {"stop_reason": "stop_sequence" if string else STOP_REASONS[finish.reason], "stop_sequence": string}
 
     def _signature(self, part: Part) -> str:
         return options.pack(part.text if self._hides_thinking else "")
@@ -144,7 +179,7 @@ class Messages(Exchange):
         yield {"type": "content_block_stop", "index": part.index}
 
     def end(self) -> Frames:
-        usage = _usage(self.finish.usage)
+        usage = _usage(self.finishes[0].usage)
         yield {"type": "message_delta", "delta": self._stop(), "usage": usage, "timings": self.timings()}
         yield {"type": "message_stop"}
 
@@ -152,5 +187,5 @@ class Messages(Exchange):
         yield failure.for_anthropic()
 
     def whole(self) -> Json:
-        content = [self._block(part) for part in self.parts]
-        return self._message(self.finish.usage) | self._stop() | {"content": content, "timings": self.timings()}
+        content = [self._block(part) for part in self.parts[0]]
+        return self._message(self.finishes[0].usage) | self._stop() | {"content": content, "timings": self.timings()}

@@ -15,10 +15,9 @@ from prometheus_client.registry import Collector
 
 from ds4jax.chat.requests import Event, Finish, Prefilling
 from ds4jax.messages import Backend
-from ds4jax.server.exchange import rate
+from ds4jax.server.exchange import rate, total_usage
 
 CLIENT_LEFT = 499  # as in nginx
-POLLED = ("/health", "/status", "/metrics")  # logged only if they fail
 BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
@@ -46,12 +45,13 @@ logger.addFilter(_is_our_fault)
 class RequestStats:
     started_at: float = dataclasses.field(default_factory=time.monotonic)
     first_token_seconds: float | None = None
-    finish: Finish | None = None
+    finishes: dict[int, Finish] = dataclasses.field(default_factory=dict)  # by choice
     failure: tuple[int, str] | None = None  # a stream can fail after it has said 200
+    quiet: bool = False  # for a poll that found nothing wrong
 
-    def note(self, event: Event) -> None:
+    def note(self, choice: int, event: Event) -> None:
         if isinstance(event, Finish):
-            self.finish = event
+            self.finishes[choice] = event
         elif self.first_token_seconds is None and not isinstance(event, Prefilling):
             self.first_token_seconds = time.monotonic() - self.started_at
 
@@ -73,6 +73,7 @@ class _Status(Collector):
         status = self._backend.status()
         for name, text, value in (
             ("healthy", "1 if the engine can answer.", status.healthy),
+            ("start_progress", "From 0 to 1 while the engine starts, and 1 from then on.", status.progress),
             ("context_tokens", "The longest conversation.", self._backend.context),
             ("requests_running", "Replies under way.", status.running),
             ("requests_waiting", "Replies in the queue.", status.waiting),
@@ -80,15 +81,19 @@ class _Status(Collector):
             ("decode_tokens_per_second", "The mean so far.", rate(status.decoded_tokens, status.decode_seconds)),
         ):
             yield GaugeMetricFamily(f"ds4jax_{name}", text, value)
-        for name, text in (
-            ("prefilled_tokens", "Prompt tokens computed."),
-            ("cached_tokens", "Prompt tokens reused."),
-            ("decoded_tokens", "Tokens drawn."),
-            ("prefill_seconds", "Time spent in prefill."),
-            ("decode_seconds", "Time spent in decode."),
-            ("restarts", "Workers replaced after a fault."),
+        for name, text, value in (
+            ("prefilled_tokens", "Prompt tokens computed.", status.prefilled_tokens),
+            ("cached_tokens", "Prompt tokens reused.", status.cached_tokens),
+            ("decoded_tokens", "Tokens sampled.", status.decoded_tokens),
+            ("accepted_prediction_tokens", "Drafts that were right.", status.accepted_tokens),
+            ("rejected_prediction_tokens", "Drafts that were wrong.", status.drafted_tokens - status.accepted_tokens),
+            ("prefill_seconds", "Time spent in prefill.", status.prefill_seconds),
+            ("decode_seconds", "Time spent in decode.", status.decode_seconds),
+            ("restarts", "Workers replaced after a fault.", status.restarts),
+            ("late_compiles", "Programs compiled after the start.", status.late_compiles),
+            ("buffer_moves", "Slow calls of the decode loop, whose temporaries had moved.", status.buffer_moves),
         ):
-            yield CounterMetricFamily(f"ds4jax_{name}", text, getattr(status, name))
+            yield CounterMetricFamily(f"ds4jax_{name}", text, value)
         memory = GaugeMetricFamily("ds4jax_memory_bytes", "Memory held.", labels=("tier", "use"))
         for tier, sizes in status.memory_bytes.items():
             for use, size in sizes.items():
@@ -120,15 +125,18 @@ class Metrics:
         line = f"{time.strftime('%H:%M:%S')} {status} {request.method} {request.path[:80]} {seconds:.2f} s"
         if stats.first_token_seconds is not None:
             self._first_token.observe(stats.first_token_seconds)
-        if stats.finish:
-            self._queue.observe(stats.finish.timings.queue_seconds)
+        if finishes := list(stats.finishes.values()):
+            self._queue.observe(finishes[0].timings.queue_seconds)
             self._reply.observe(seconds)
-            usage = stats.finish.usage
+            usage = total_usage(stats.finishes)
             line += f", prompt {usage.prompt_tokens} ({usage.cached_tokens} cached), answer {usage.answer_tokens}"
-            line += f", {stats.finish.reason}"
-        if route not in POLLED or status != 200:
+            if drafts := usage.accepted_drafts + usage.rejected_drafts:
+                line += f", {usage.accepted_drafts} of {drafts} drafts accepted"
+            line += ", " + " and ".join(sorted({finish.reason for finish in finishes}))
+        if stats.failure or not stats.quiet:
             log(f"{line}: {cause}" if cause else line)
 
-    async def serve(self, _: web.Request) -> web.Response:
+    async def serve(self, request: web.Request) -> web.Response:
+        request[STATS].quiet = True
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=generate_latest(self._registry), headers=headers)

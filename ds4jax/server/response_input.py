@@ -2,59 +2,112 @@
 
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
 
 from ds4jax.server import options
 from ds4jax.server.errors import Json
-from ds4jax.server.fields import Fields
+from ds4jax.server.fields import convert
+from ds4jax.server.options import Content, Function, Named, text_of
 
-ITEMS = ("message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class Tool(NamedTuple):
+class ClientTool(NamedTuple):
     """As the client knows it."""
 
     name: str
-    namespace: str | None = None
+    namespace: str = ""
     custom: bool = False
 
 
-def _flat(name: str, namespace: str | None) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+class Reference(Named, kw_only=True):
+    namespace: str = ""
+
+    @property
+    def flat_name(self) -> str:
+        """The name that the model knows."""
+        return f"{self.namespace.removesuffix('__')}__{self.name}" if self.namespace else self.name
 
 
-def flat_name(holder: Fields) -> str:
-    """The name that the model knows."""
-    return _flat(holder.need("name", str), holder.get("namespace", str))
+class Tool(Function):
+    type: Literal["function", "custom"] = "function"
+    format: Json = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.type == "custom":
+            self.parameters = FREEFORM
+            if grammar := convert(self.format.get("definition", ""), str, "format.definition"):
+                syntax = convert(self.format.get("syntax", "lark"), str, "format.syntax")
+                rule = f"The input must follow this {syntax} grammar:\n{grammar}"
+                self.description = _paragraphs(self.description, rule)
 
 
-def _function(tool: Fields, namespace: str | None, preface: str | None) -> tuple[Tool, Json]:
-    custom = tool.choice("type", ("function", "custom"), "function") == "custom"
-    function, form = options.function(tool), tool.child("format")
-    notes = [preface, function.get("description")]
-    if custom:
-        function["parameters"] = FREEFORM
-        if grammar := form.get("definition", str):
-            notes.append(f"The input must follow this {form.get('syntax', str, default='lark')} grammar:\n{grammar}")
-    if any(notes):
-        function["description"] = "\n\n".join(filter(None, notes))
-    return Tool(function["name"], namespace, custom), function | {"name": _flat(function["name"], namespace)}
+class Namespace(Named):
+    tools: list[Tool]
+    description: str = ""
 
 
-def read_tools(body: Fields) -> Iterator[tuple[Tool, Json]]:
-    for tool in body.children("tools"):
-        kind = tool.get("type", str, default="function")
-        if kind == "namespace":
-            for i, member in enumerate(tool.children("tools", needed=True)):
-                yield _function(member, tool.need("name", str), None if i else tool.get("description", str))
-        elif kind != "web_search":  # Codex offers it unasked, and works without it
-            yield _function(tool, None, None)
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
-def _reasoning(item: Fields) -> str:
-    texts = ["".join(part.need("text", str) for part in item.children(name)) for name in ("content", "summary")]
-    return options.unpack(item.get("encrypted_content", str, default="")) or texts[0] or texts[1]
+def read_tools(tools: list[Json]) -> Iterator[tuple[ClientTool, Json]]:
+    for i, tool in enumerate(tools):
+        match tool:
+            case {"type": "web_search"} | {"type": "namespace", "tools": []}:  # Codex offers the first unasked
+                continue
+            case {"type": "namespace"}:
+                group = convert(tool, Namespace, f"tools[{i}]")
+            case _:
+                group = Namespace("", [convert(tool, Tool, f"tools[{i}]")])
+        if group.description:
+            group.tools[0].description = _paragraphs(group.description, group.tools[0].description)
+        for member in group.tools:
+            name = Reference(member.name, namespace=group.name).flat_name
+            yield ClientTool(member.name, group.name, member.type == "custom"), member.declared() | {"name": name}
+
+
+class Message(Struct, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class Passage(Struct):
+    text: str
+
+
+class Thought(Struct, tag="reasoning"):
+    encrypted_content: str = ""
+    content: list[Passage] = []
+    summary: list[Passage] = []
+
+    @property
+    def text(self) -> str:
+        content, summary = ("".join(part.text for part in parts) for parts in (self.content, self.summary))
+        return options.unpack(self.encrypted_content) or content or summary
+
+
+class FunctionCall(Reference, tag="function_call"):
+    call_id: str
+    arguments: str = ""
+
+
+class CustomCall(Reference, tag="custom_tool_call"):
+    call_id: str
+    input: str
+
+
+class FunctionOutput(Struct, tag="function_call_output"):
+    call_id: str
+    output: Content = ""
+
+
+class CustomOutput(FunctionOutput, tag="custom_tool_call_output"): ...
+
+
+type Item = Message | Thought | FunctionCall | CustomCall | FunctionOutput | CustomOutput
 
 
 def _answer(messages: list[Json], *keys: str) -> Json:
@@ -64,32 +117,24 @@ def _answer(messages: list[Json], *keys: str) -> Json:
     return messages[-1]
 
 
-def read_messages(body: Fields) -> list[Json]:
-    instructions = body.get("instructions", str)
+def read_messages(instructions: str, items: str | list[Json]) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    if isinstance(text := body.need("input", str, list), str):
-        return [*messages, {"role": "user", "content": text}]
-    for item in body.children("input"):
-        match kind := item.choice("type", ITEMS, "message"):
-            case "message":
-                item.need("content", str, list)
-                if (role := item.choice("role", ("system", "developer", "user", "assistant"))) == "assistant":
-                    _answer(messages, "content")["content"] = item.text("content", "")
-                else:
-                    messages.append({"role": role, "content": item.text("content")})
-            case "reasoning":
-                if reasoning := _reasoning(item):
-                    _answer(messages, "reasoning_content", "content", "tool_calls")["reasoning_content"] = reasoning
-            case "function_call" | "custom_tool_call":
-                if kind == "function_call":
-                    arguments = item.get("arguments", str) or "{}"
-                else:
-                    arguments = json.dumps({"input": item.need("input", str)}, ensure_ascii=False)
-                call = options.tool_call(item.need("call_id", str), flat_name(item), arguments)
+    if isinstance(items, str):
+        return [*messages, {"role": "user", "content": items}]
+    for item in convert([{"type": "message"} | item for item in items], list[Item], "input"):
+        match item:
+            case Message(role="assistant"):
+                _answer(messages, "content")["content"] = text_of(item.content, "")
+            case Message():
+                messages.append({"role": item.role, "content": text_of(item.content)})
+            case Thought(text=text) if text:
+                _answer(messages, "reasoning_content", "content", "tool_calls")["reasoning_content"] = text
+            case FunctionCall() | CustomCall():
+                arguments = {"input": item.input} if isinstance(item, CustomCall) else item.arguments or "{}"
+                call = options.tool_call(item.call_id, item.flat_name, arguments)
                 _answer(messages).setdefault("tool_calls", []).append(call)
-            case _:
-                result = {"role": "tool", "tool_call_id": item.need("call_id", str), "content": item.text("output")}
-                messages.append(result)
+            case FunctionOutput():
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
     return messages
 
 

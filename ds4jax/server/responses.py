@@ -3,45 +3,59 @@
 import itertools
 from typing import Any
 
+from msgspec import Struct
+
 from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text
 from ds4jax.server import options
 from ds4jax.server.errors import ApiError, Json
-from ds4jax.server.exchange import Exchange, Frames, Part, token_logprobs
-from ds4jax.server.fields import Fields
-from ds4jax.server.response_input import Tool, flat_name, freeform_input, read_messages, read_tools
+from ds4jax.server.exchange import Exchange, Frames, Part, draft_counts, token_logprobs
+from ds4jax.server.fields import FieldError, convert, refuse
+from ds4jax.server.response_input import ClientTool, Reference, freeform_input, read_messages, read_tools
 from ds4jax.server.settings import Settings
+
+ECHOED: Json = {"instructions": None, "metadata": {}, "tools": [], "tool_choice": "auto"}  # and their defaults
+
+
+class Body(Struct):
+    input: str | list[Json]
+    instructions: str = ""
+    tools: list[Json] = []
+    text: Json = {}
+    reasoning: Json = {}
+    include: str | list[str] = []
+    top_logprobs: int = 0
+    metadata: Json = {}
 
 
 class Responses(Exchange):
-    def __init__(self, body: Fields, settings: Settings) -> None:
-        super().__init__(body, settings)
+    def __init__(self, sent: Any, settings: Settings) -> None:
+        super().__init__(sent, settings)
         self._numbers = itertools.count()
         self._output: list[Json] = []  # the items that are done
-        self._echoed = {
-            "instructions": body.get("instructions", str),
-            "metadata": body.get("metadata", dict, default={}),
-            "tools": body.get("tools", list, default=[]),
-            "tool_choice": body.get("tool_choice", str, dict, default="auto"),
+        self._echoed = {name: options.first(sent.get(name), default) for name, default in ECHOED.items()} | {
             "parallel_tool_calls": self.request.parallel_calls,
             "temperature": self.request.filters.temperature,
             "top_p": self.request.filters.top_p,
             "max_output_tokens": self.request.max_tokens,
         }
 
-    def read(self, body: Fields, settings: Settings) -> ChatRequest:
+    def read(self, body: Json, settings: Settings) -> ChatRequest:
         for name in "previous_response_id", "conversation", "prompt", "background":
-            body.refuse(name, "nothing is stored, so send the whole input and wait for the reply")
-        include, top, tools = body.strings("include"), body.get("top_logprobs", int), list(read_tools(body))
+            refuse(name, body.get(name), "nothing is stored, so send the whole input and wait for the reply")
+        refuse("n", body.get("n"), "a request gets one answer", 1)
+        given = convert(body, Body)
+        include, tools = options.listed(given.include), list(read_tools(given.tools))
         self._tools = {function["name"]: tool for tool, function in tools}
         if len(self._tools) < len(tools):
-            raise body.error("tools", "has two of one name")
-        self._summarises = body.child("reasoning").get("summary", str) not in (None, "none")
+            raise FieldError("tools", "has two of one name")
+        self._summarises = convert(given.reasoning.get("summary", "none"), str, "reasoning.summary") != "none"
         self._packs_reasoning = "reasoning.encrypted_content" in include
+        functions = [function for _, function in tools]
         return ChatRequest(
-            messages=read_messages(body),
-            schema=options.output_schema(body.child("text").child("format")),
-            top_logprobs=top or (0 if "message.output_text.logprobs" in include else None),
-            **options.openai_tools(body, [function for _, function in tools], flat_name),
+            messages=read_messages(given.instructions, given.input),
+            schema=options.output_schema(given.text.get("format", {}), "text.format"),
+            top_logprobs=given.top_logprobs or (0 if "message.output_text.logprobs" in include else None),
+            **options.openai_tools(body, functions, lambda tool, path: convert(tool, Reference, path).flat_name),
             **options.thinking(body, settings),
             **options.sampling(body, settings),
         )
@@ -54,8 +68,8 @@ class Responses(Exchange):
         state = {"status": status, "error": None, "incomplete_details": None, "usage": None, "store": False}
         return head | self._echoed | state | {"output": list(self._output), **fields}
 
-    def _tool(self, call: Call) -> Tool:
-        return self._tools.get(call.name, Tool(call.name))
+    def _tool(self, call: Call) -> ClientTool:
+        return self._tools.get(call.name, ClientTool(call.name))
 
     def _id(self, part: Part) -> str:
         prefix = {Reasoning: "rs", Text: "msg", Call: "fc"}[type(part.first)]
@@ -141,12 +155,12 @@ class Responses(Exchange):
         yield self._event("failed", response=self._response("failed", error=error))
 
     def whole(self) -> Json:
-        counts, cut_off = self.finish.usage, self.finish.reason == "length"
+        counts, cut_off = self.finishes[0].usage, self.finishes[0].reason == "length"
         usage = {
             "input_tokens": counts.prompt_tokens,
             "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": counts.answer_tokens,
-            "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens, **draft_counts(counts)},
             "total_tokens": counts.prompt_tokens + counts.answer_tokens,
         }
         status, details = ("incomplete", {"reason": "max_output_tokens"}) if cut_off else ("completed", None)

@@ -1,6 +1,7 @@
 """A real server on a loopback port, with a script in place of a model."""
 
 import asyncio
+import dataclasses
 import http.client
 import json
 import socket
@@ -15,7 +16,7 @@ from ds4jax.chat.requests import Finish, Prefilling, Reasoning, Text, Usage
 from ds4jax.messages import Status, Timings
 from ds4jax.server.app import Settings, make_app
 
-USAGE, TIMINGS = Usage(30, 20, 7, 3), Timings(0.25, 0.5, 2.0)
+USAGE, TIMINGS = Usage(30, 20, 7, 3, 4, 2), Timings(0.25, 0.5, 2.0)
 READ = Prefilling(30, 20, 20)
 HOLD = "hold"  # in a script: wait until released or cancelled
 USER = [{"role": "user", "content": "Hi"}]
@@ -42,13 +43,14 @@ def until(condition):
 
 
 class Scripted:
-    """Both a `Replies` and a `Backend`."""
+    """Both a `Replies` and a `Backend`. Every choice plays `script`, unless `scripts` has one for its index."""
 
     can_think, context, healthy = True, 4096, True
 
     def __init__(self):
         self.script = [READ, Reasoning("Let me "), Reasoning("think."), Text("Hello, "), Text("wörld 🙂"), finish()]
         self.error, self.requests, self.jobs = None, [], []
+        self.scripts, self.status_changes = {}, {}
         self.may_start = threading.Event()
         self.may_start.set()
 
@@ -59,11 +61,16 @@ class Scripted:
             raise self.error
         return 30
 
-    def start(self, request, emit):
+    def start(self, request, *emits):
         self.count_tokens(request)
+        scripts = [self.scripts.get(index, self.script) for index in range(len(emits))]
+        scripts = [script(request) if callable(script) else script for script in scripts]
+        cancels = list(map(self._play, scripts, emits))
+        return lambda: [cancel() for cancel in cancels]
+
+    def _play(self, script, emit):
         job = SimpleNamespace(go=threading.Event(), cancelled=False, ended=False)
         self.jobs.append(job)
-        script = self.script(request) if callable(self.script) else self.script
 
         def play():
             for event in script:
@@ -86,9 +93,12 @@ class Scripted:
 
     def status(self):
         running, memory = sum(not job.ended for job in self.jobs), {"ram": {"weights": 5, "experts": 6}}
-        return Status(self.healthy, running, 0, 100, 40, 60, 0.5, 2.0, memory, {"gpu": 9, "disk": 1})
+        status = Status(self.healthy, running, 0, 100, 40, 60, 0.5, 2.0, memory, {"gpu": 9, "disk": 1})
+        return dataclasses.replace(status, **self.status_changes)
 
     def expert_map(self):
+        if self.status().starting:
+            return np.zeros((0, 0), np.uint8)
         return np.array([[0, 1], [2, 2], [1, 0]], np.uint8).T
 
 

@@ -8,7 +8,7 @@ import math
 import pytest
 
 from ds4jax.chat.opening import open_replies
-from ds4jax.chat.requests import Call, Logprob, Reasoning, Text, TooLong
+from ds4jax.chat.requests import Call, Logprob, Reasoning, Text, TooLong, Usage
 from ds4jax.messages import Busy
 from tests.server.scripted import READ, USER, Server, finish
 
@@ -129,6 +129,49 @@ def test_chat(gpt, streamed):
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (30, 7, 37)
     assert (usage.prompt_tokens_details.cached_tokens, usage.completion_tokens_details.reasoning_tokens) == (20, 3)
     assert reply.model == "maker/tiny" and (streamed or reply.timings == TIMINGS)
+
+
+@either_way
+def test_every_api_reports_drafts(gpt, claude, streamed):
+    for details in (
+        chat(gpt, streamed).usage.completion_tokens_details,
+        complete(gpt, streamed)[-1].usage.completion_tokens_details,
+        respond(gpt, streamed).usage.output_tokens_details,
+        message(claude, streamed).usage.output_tokens_details,
+    ):
+        assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (4, 2)
+
+
+@either_way
+def test_chat_choices(server, gpt, streamed):
+    shared = finish("length")._replace(usage=Usage(30, 29, 2, 0, 1, 5))  # its prompt came from the first choice
+    server.model.scripts = {0: CALLING, 1: [*SCORED[:-1], shared], 2: [READ, CALLS[1], finish("calls")]}
+    reply = chat(gpt, streamed, n=4, logprobs=True)
+    assert [(choice.index, choice.message.content or "", choice.finish_reason) for choice in reply.choices] == [
+        (0, "Looking.", "tool_calls"),
+        (1, "é!", "length"),
+        (2, "", "tool_calls"),
+        (3, ANSWER, "stop"),
+    ]
+    calls = [[call.id for call in choice.message.tool_calls or ()] for choice in reply.choices]
+    assert calls == [["call_1", "call_2"], [], ["call_2"], []]
+    assert [entry.logprob for entry in reply.choices[1].logprobs.content] == [-0.5, -0.25, -1]
+    usage, details = reply.usage, reply.usage.completion_tokens_details
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (30, 23, 53)
+    assert (usage.prompt_tokens_details.cached_tokens, details.reasoning_tokens) == (20, 9)
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (13, 11)
+
+
+@either_way
+def test_completion_choices(server, gpt, streamed):
+    words = [Text(word, [Logprob(word.encode(), -1.0)]) for word in ("one", " two", " three")]
+    server.model.scripts = {0: SCORED, 1: [READ, *words, finish()]}
+    chunks = complete(gpt, streamed, n=2, best_of=2, logprobs=0)
+    for index, expected in enumerate([("é!", [0, 0, 1], "length"), ("one two three", [0, 3, 7], "stop")]):
+        pieces = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+        offsets = [offset for piece in pieces if piece.logprobs for offset in piece.logprobs.text_offset]
+        assert ("".join(piece.text for piece in pieces), offsets, pieces[-1].finish_reason) == expected
+    assert chunks[-1].usage.total_tokens == 44
 
 
 @either_way
@@ -286,6 +329,7 @@ def test_errors(server, openai, gpt, anthropic, claude, ask, streamed):
             ask(client, streamed)
 
 
+@pytest.mark.slow
 def test_every_api_gives_a_real_engines_answer(tiny_engine, openai, anthropic):
     want = "".join(tiny_engine.generate(USER, max_tokens=9, temperature=0))
     greedy = {"model": "m", "extra_body": {"temperature": 0}}

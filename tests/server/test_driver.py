@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import os
 import socket
 import threading
@@ -12,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.soak import soak
-from ds4jax.chat.requests import Prefilling, Text, TooLong
+from ds4jax.chat.requests import Call, Logprob, Prefilling, Text, TooLong
 from ds4jax.server import driver
 from tests.server.scripted import CHAT, COMPLETIONS, HOLD, LEAST, MESSAGES, READ, RESPONSES, finish, frames, until
 
@@ -60,6 +61,44 @@ def test_a_message_opens_with_the_prompts_length(scripted):
     assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (10, 20)
 
 
+def test_a_stream_goes_on_until_its_last_choice_ends(scripted_server):
+    server = scripted_server(keep_alive_seconds=0.01)
+    server.model.scripts = {0: [READ, finish()], 1: [READ, HOLD, Text("late"), finish("length")]}
+    stream = frames(server.send(CHAT, STREAM | {"n": 2}).getresponse())
+    assert next(frame for frame in stream if "timings" in frame)["choices"][0]["index"] == 0
+    assert next(stream)["choices"] == [{"index": 1, "delta": {}, "logprobs": None, "finish_reason": None}]
+    server.model.jobs[1].go.set()
+    *_, text, last, done = stream
+    assert text["choices"][0]["delta"] == {"content": "late"}
+    assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_choice_that_fails_ends_the_others(scripted, streamed):
+    scripted.model.scripts = {0: [READ, HOLD, finish()], 1: [READ, finish("failed", error="no memory")]}
+    reply = scripted.ask(CHAT, LEAST[CHAT] | {"n": 2, "stream": streamed})
+    *_, last = [frame for frame in frames(reply.text.encode().splitlines()) if frame != "[DONE]"] or [reply.json]
+    assert (reply.status, last["error"]["message"]) == (200 if streamed else 500, "no memory")
+    assert until(lambda: scripted.model.jobs[0].cancelled)
+
+
+@pytest.mark.parametrize("path", LEAST)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_replies_are_ascii(scripted, path, streamed):
+    text = 'é\u2028"🙂\\\x85'
+    half_a_pair = Call("1", "f", '{"a": "\\ud83d"}')
+    scripted.model.script = [READ, Text(text, [Logprob(text.encode(), -1.0)]), half_a_pair, finish()]
+    reply = scripted.ask(path, LEAST[path] | {"stream": streamed})
+    assert reply.status == 200 and reply.text.isascii() and json.dumps(text) in reply.text
+
+
+def test_a_burst_arrives_whole_and_in_order(scripted):
+    words = [f"{index} " for index in range(5000)]
+    scripted.model.script = [READ, *map(Text, words), finish()]
+    _, *chunks, _, done = frames(scripted.send(CHAT, STREAM).getresponse())
+    assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == words and done == "[DONE]"
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("starting", [False, True])
 def test_a_client_that_leaves_cancels_its_work(scripted, streamed, starting):
@@ -80,7 +119,7 @@ def test_few_wait_for_a_thread_and_those_that_leave_never_start(scripted, monkey
     scripted.model.may_start.clear()
     staying = [scripted.send(CHAT, LEAST[CHAT]) for _ in range(driver.THREADS)]
     until(lambda: len(scripted.model.requests) == driver.THREADS)
-    leaving = [scripted.send(CHAT, LEAST[CHAT]) for _ in range(2)]
+    leaving = [scripted.send(CHAT, LEAST[CHAT] | {"seed": seed}) for seed in (1, 2)]
     assert scripted.ask("/health").status == 200
     reply = scripted.ask(CHAT, LEAST[CHAT])
     assert (reply.status, reply.headers["Retry-After"]) == (429, "1")
@@ -89,7 +128,8 @@ def test_few_wait_for_a_thread_and_those_that_leave_never_start(scripted, monkey
     until(lambda: left(scripted) == 2)
     scripted.model.may_start.set()
     assert {connection.getresponse().status for connection in staying} == {200}
-    assert scripted.ask(CHAT, LEAST[CHAT]).status == 200 and len(scripted.model.requests) == driver.THREADS + 1
+    assert scripted.ask(CHAT, LEAST[CHAT]).status == 200
+    assert {request.seed for request in scripted.model.requests} == {None}
 
 
 @pytest.mark.parametrize(("backlog", "stall_seconds"), [(50, 60), (10**6, 0.2)])
@@ -136,7 +176,26 @@ def test_status_and_health(scripted):
     assert scripted.ask("/health").status == 503
 
 
+def test_a_starting_server_shows_its_progress_and_queues_requests(scripted, capsys):
+    model = scripted.model
+    model.script, model.healthy = [HOLD, READ, Text("a"), finish()], False
+    model.status_changes = {"starting": "compiling", "progress": 0.25}
+    early, health, status = scripted.send(CHAT, LEAST[CHAT]), scripted.ask("/health"), scripted.ask("/status").json
+    assert (health.status, health.json) == (503, {"status": "starting", "stage": "compiling", "progress": 0.25})
+    assert (status["starting"], status["progress"]) == ("compiling", 0.25)
+    assert status["experts"] == {"layers": 0, "count": 0, "tiers": ""}
+    assert (metrics(scripted)["start_progress",], metrics(scripted)["healthy",]) == (0.25, 0)
+    assert not capsys.readouterr().err
+
+    model.status_changes = {}
+    assert scripted.ask("/health").json == {"status": "failed"} and " 503 GET /health " in capsys.readouterr().err
+    model.healthy = True
+    until(lambda: model.jobs)[0].go.set()
+    assert early.getresponse().status == scripted.ask("/health").status == 200
+
+
 def test_metrics(scripted):
+    scripted.model.status_changes = {"drafted_tokens": 50, "accepted_tokens": 35, "late_compiles": 2, "buffer_moves": 3}
     for path, body in (CHAT, STREAM), ("/one", None), ("/two", None), ("/v1/models/three", None):
         scripted.ask(path, body)
     scripted.model.script = [READ, finish("failed")]
@@ -151,6 +210,8 @@ def test_metrics(scripted):
     assert values["cached_tokens_total",] == 40 and values["decode_tokens_per_second",] == 30
     assert values["memory_bytes", "ram", "experts"] == 6 and values["expert_uses_total", "gpu"] == 9
     assert values["first_token_seconds_count",] == 1 and values["queue_seconds_sum",] == 0.5
+    assert values["accepted_prediction_tokens_total",] == 35 and values["rejected_prediction_tokens_total",] == 15
+    assert values["late_compiles_total",] == 2 and values["buffer_moves_total",] == 3
 
 
 def test_mixed_requests_leave_it_healthy(scripted_server):

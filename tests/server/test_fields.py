@@ -10,8 +10,8 @@ from converters import Ds4jaxError
 from ds4jax.chat.requests import ChatRequest
 from ds4jax.options import SamplingParams
 from ds4jax.server.app import APIS, Settings
+from ds4jax.server.body import parse
 from ds4jax.server.errors import ApiError
-from ds4jax.server.fields import Fields
 from tests.server.scripted import CHAT, COMPLETIONS, COUNT, LEAST, MESSAGES, RESPONSES, USER
 
 SCHEMA = {"type": "object", "required": ["a"]}
@@ -36,9 +36,11 @@ FULL = {
         "stream_options": {"include_usage": True},
         "chat_template_kwargs": {"enable_thinking": True},
         **{"model": "m", "logprobs": True, "top_logprobs": 1, "stop": ["x"], "reasoning_effort": "high", "n": 1},
+        **{"logit_bias": {"5": 1}, "ds4jax_forced_acceptance": 0.5},
         **SAMPLING,
     },
-    COMPLETIONS: {"prompt": [[1]], "logprobs": 1, "stop": "x", "max_tokens": 5, "best_of": 1, "stream": True},
+    COMPLETIONS: {"prompt": [[1]], "logprobs": 1, "stop": "x", "max_tokens": 5, "best_of": 1, "stream": True}
+    | {"n": 2, "logit_bias": [[5, False]]},
     RESPONSES: {
         "input": [
             {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]},
@@ -89,6 +91,67 @@ def test_defaults_and_unknown_fields(scripted_server):
 def test_sampling(scripted, path):
     request = scripted.read(path, **SAMPLING, repetition_penalty=1.5, frequency_penalty=2, stop="END")
     assert (request.filters, request.seed, request.stop) == (SamplingParams(0, 5, 0.5, 0.1, 1.5, 1, 2), 3, ["END"])
+
+
+@pytest.mark.parametrize("path", LEAST)
+def test_logit_bias_and_forced_acceptance(scripted, path):
+    assert scripted.read(path, logit_bias={"5": 100, "70": -0.5, "9": 0}).logit_bias == {5: 100, 70: -0.5, 9: 0}
+    assert scripted.read(path, logit_bias=[[5, 1.5], [6, False], [7, 0]]).logit_bias == {5: 1.5, 6: -100, 7: 0}
+    assert scripted.read(path, ds4jax_forced_acceptance=0.8).forced_acceptance == 0.8
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_the_number_of_choices(scripted, path):
+    for n, count in (None, 1), (0, 1), (2.0, 2), (32, 32):
+        choices = scripted.ask(path, LEAST[path] | {"n": n, "best_of": 1}).json["choices"]
+        assert [choice["index"] for choice in choices] == list(range(count))
+
+
+def test_null_is_absent_and_5_point_0_is_whole_except_in_the_clients_own_data(scripted):
+    own = {"default": None, "maximum": 5.0}
+    text, tool = json.dumps(own), {"type": None, "name": "f", "description": None}
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": own}
+    call = {"id": "1", "type": None, "function": {"name": "f", "arguments": own}}
+    form, common = {"type": None, "schema": own}, {"thinking": {"type": None, "budget_tokens": 5.0}, "top_k": 5.0}
+    for path, fields in {
+        CHAT: {
+            "messages": [{"role": "assistant", "content": None, "tool_calls": [call]}],
+            "tools": [{"function": tool | {"parameters": own}}],
+            "response_format": form,
+        },
+        RESPONSES: {
+            "input": [
+                {"type": None, "role": "assistant", "content": ""},
+                {"type": "function_call", "call_id": "1", "name": "f", "namespace": None, "arguments": text},
+            ],
+            "tools": [tool | {"parameters": own}],
+            "text": {"format": form},
+        },
+        MESSAGES: {
+            "messages": [{"role": "assistant", "content": [use]}],
+            "tools": [tool | {"input_schema": own}],
+            "output_config": {"format": form, "effort": None},
+        },
+    }.items():
+        request = scripted.read(path, **fields, **common)
+        assert json.dumps([request.thinking_budget, request.filters.top_k]) == "[5, 5]"
+        assert request.messages[0]["tool_calls"][0]["function"]["arguments"] == text
+        assert json.dumps(request.tools[0]["parameters"]) == json.dumps(request.schema) == text
+    echoed = {"tools": [tool], "metadata": own}
+    assert scripted.ask(RESPONSES, LEAST[RESPONSES] | echoed).json.items() >= echoed.items()
+
+
+def test_a_field_that_has_no_effect_is_not_checked(scripted):
+    for path, fields in [
+        (CHAT, {"messages": [{"role": "user", "content": "a", "tool_calls": 5, "tool_call_id": 5}]}),
+        (CHAT, {"messages": [{"role": "assistant", "reasoning_content": "r", "reasoning": {}}]}),
+        (CHAT, {"reasoning_effort": "high", "reasoning": {"effort": "utmost"}, "output_config": 5}),
+        (CHAT, {"response_format": {"type": "text", "schema": 5}, "logit_bias": False, "best_of": 5}),
+        (COMPLETIONS, {"thinking": "yes", "tools": 5, "model": 5}),
+        (RESPONSES, {"tools": [{"type": "web_search", "name": 5}], "stream_options": 5}),
+        (MESSAGES, {"tool_choice": {"type": "auto", "name": 5}, "parallel_tool_calls": 5}),
+    ]:
+        scripted.read(path, **fields)
 
 
 def test_fields(scripted):
@@ -150,8 +213,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(scripted):
         return [{"role": "user", "content": [{"type": kind, "image_url": {"url": f"{scripted.url}/picture.png"}}]}]
 
     for path, fields, name in [
-        (CHAT, {"n": 2}, "n"),
-        (CHAT, {"logit_bias": {"5": 100}}, "logit_bias"),
+        *((CHAT, {"n": n}, "n") for n in (33, -1, 2.5, "2")),
+        (RESPONSES, {"n": 2}, "n"),
+        (MESSAGES, {"n": 2}, "n"),
+        (COMPLETIONS, {"n": 2, "best_of": 3}, "best_of"),
+        (CHAT, {"logit_bias": {"five": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"9" * 5000: 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"5": True}}, "logit_bias.5"),
+        (CHAT, {"logit_bias": [[5]]}, "logit_bias[0]"),
+        (CHAT, {"ds4jax_forced_acceptance": "all"}, "ds4jax_forced_acceptance"),
+        (CHAT, {"temperature": "1"}, "temperature"),
+        (CHAT, {"messages": [*USER, {"role": "assistant", "audio": {"id": "1"}}]}, "messages[1].audio"),
+        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].tool_call_id"),
+        (CHAT, {"messages": [{"role": "a - at `$.b`"}]}, "messages[0].role"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
@@ -174,6 +248,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(scripted):
     ]:
         reply = scripted.ask(path, LEAST[path] | fields)
         assert reply.status == 400 and reply.json["error"]["message"].startswith(f"{name} "), reply.text
+        assert path == MESSAGES or reply.json["error"]["param"] == name
     assert not scripted.model.requests and 'route="other"' not in scripted.ask("/metrics").text  # nothing was fetched
 
 
@@ -211,6 +286,6 @@ def test_every_wrong_type_in_every_field_is_refused_or_harmless(path):
     """Without HTTP, which would take ten times as long."""
     for body in mutants(FULL[path], lambda: WRONG):
         with contextlib.suppress(ApiError):
-            request = APIS[path](Fields(body), Settings()).request
+            request = APIS[path](parse(json.dumps(body).encode()), Settings()).request
             assert all(type(message["role"]) is type(message["content"]) is str for message in request.messages)
             assert all(type(text) is str for text in [*request.stop, *(tool["name"] for tool in request.tools)])

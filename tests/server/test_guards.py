@@ -6,8 +6,9 @@ import zlib
 
 import pytest
 
+from ds4jax.chat.requests import Usage
 from ds4jax.server import app, body
-from tests.server.scripted import CHAT, COUNT, LEAST, MESSAGES, until
+from tests.server.scripted import CHAT, COUNT, LEAST, MESSAGES, READ, finish, until
 
 HI = LEAST[CHAT]
 
@@ -163,7 +164,15 @@ def test_the_log_has_one_escaped_line_for_each_request(scripted_server, capsys):
     log = capsys.readouterr().err
     lines = log.splitlines()
     assert len(lines) == 3 and all(line.isprintable() and len(line) < 500 for line in lines) and "s3cret" not in log
-    assert " 200 POST /v1/chat/completions " in lines[0] and lines[0].endswith("prompt 30 (20 cached), answer 7, stop")
+    assert " 200 POST /v1/chat/completions " in lines[0]
+    assert lines[0].endswith("prompt 30 (20 cached), answer 7, 4 of 6 drafts accepted, stop")
+
+
+def test_the_log_sums_the_choices_and_names_drafts_only_if_there_were_any(scripted, capsys):
+    ends = [finish(reason)._replace(usage=Usage(30, 20, 7, 3)) for reason in ("stop", "length")]
+    scripted.model.scripts = {index: [READ, end] for index, end in enumerate(ends)}
+    scripted.ask(CHAT, HI | {"n": 2})
+    assert capsys.readouterr().err.endswith("prompt 30 (20 cached), answer 14, length and stop\n")
 
 
 def test_a_fault_is_logged_and_not_shown(scripted, caplog):
