@@ -197,8 +197,24 @@ class TestWithTheKey:
         ask("next", [finish()])
         assert engine.last_contents() == ["next"]
 
+    def test_the_start_shows_its_progress(self, page, engine, expect, monkeypatch):
+        starting = {"healthy": False, "starting": "compiling", "progress": 0.4, "memory_bytes": {}, "expert_uses": {}}
+        with monkeypatch.context() as patch:
+            patch.setattr(engine, "tiers", np.zeros((0, 0), np.uint8))
+            patch.setattr(engine, "changes", starting)
+            expect(page.locator("#health, #stage")).to_have_text(["starting", "compiling: 40%"])
+            expect(page.get_by_role("progressbar")).to_have_js_property("value", 0.4)
+            assert not page.locator(".bad, #places span").count()
+        expect(page.locator("#health")).to_have_text("ready")
+        expect(page.locator("#starting")).to_be_hidden()
+
+    def test_acceptance_shows_once_there_are_drafts(self, page, engine, expect, monkeypatch):
+        expect(page.locator("#drafts")).to_be_hidden()
+        monkeypatch.setattr(engine, "changes", {"drafted_tokens": 200, "accepted_tokens": 125})
+        expect(page.locator("#drafts:visible dd")).to_have_text("62.5%")
+
     def test_the_monitor(self, page, engine, expect):
-        expect(page.locator("#decode, #prefill, dd")).to_have_text(["42.0", "1,800", "3", "2", "75.0%"])
+        expect(page.locator("#decode, #prefill, dd:visible")).to_have_text(["42.0", "1,800", "3", "2", "75.0%"])
         expect(page.locator("#places span")).to_have_text(["GPU 100", "RAM 200", "Disk 10,708"])
         expect(page.locator("#hits span")).to_have_text(["GPU 80.0%", "RAM 15.0%", "Disk 5.0%"])
         uses = ["GPU 20.0 GiB", "weights 8.0 GiB", "expert pool 12.0 GiB", "RAM 512 MiB", "expert cache 512 MiB"]

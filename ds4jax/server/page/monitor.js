@@ -78,8 +78,9 @@ function showExperts({ experts, expert_uses: uses, memory_bytes: memory }) {
   const names = { device: "gpu" in memory ? "GPU" : "CPU pool", ram: "RAM", disk: "Disk" };
   const held = (tier) => number(experts.tiers.split(TIERS.indexOf(tier)).length - 1);
   drawMap(experts);
-  show("shape", `${experts.layers} layers × ${experts.count}`);
-  byId("places").replaceChildren(...Object.entries(names).map(([tier, name]) => legendEntry(tier, name, held(tier))));
+  show("shape", experts.layers ? `${experts.layers} layers × ${experts.count}` : "");
+  const places = Object.entries(names).map(([tier, name]) => legendEntry(tier, name, held(tier)));
+  byId("places").replaceChildren(...(experts.layers ? places : []));
 
   const total = sum(Object.values(uses));
   const parts = Object.entries(uses).map(([tier, value]) => {
@@ -109,15 +110,28 @@ function showStatus(status, before) {
   show("running", number(status.running));
   show("waiting", number(status.waiting));
   show("cached", percent(status.cached_tokens, status.cached_tokens + status.prefilled_tokens));
+  byId("drafts").hidden = !status.drafted_tokens;
+  show("accepted", percent(status.accepted_tokens, status.drafted_tokens));
+  byId("progress").value = status.progress;
+  show("stage", `${status.starting}: ${number(100 * status.progress)}%`);
   showExperts(status);
   showMemory(status.memory_bytes);
+}
+
+// Its words and its class.
+function healthOf(status) {
+  if (!status) return ["no connection", "bad"];
+  if (status.starting) return ["starting", ""];
+  return status.healthy ? ["ready", "good"] : ["the engine has failed", "bad"];
 }
 
 for (let before = null; ; await new Promise((resolve) => setTimeout(resolve, 1000))) {
   const status = await request("/status").then((response) => response.json()).catch(() => null);
   if (status) showStatus(status, before ?? status);
   before = status;
-  show("health", status ? (status.healthy ? "ready" : "the engine has failed") : "no connection");
-  byId("health").className = status?.healthy ? "good" : "bad";
+  const [health, kind] = healthOf(status);
+  show("health", health);
+  byId("health").className = kind;
+  byId("starting").hidden = !status?.starting;
   byId("monitor").classList.toggle("stale", !status);
 }
