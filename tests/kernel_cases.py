@@ -54,6 +54,25 @@ def in_parts(x, splits=2):
     return Partial(np.pad(parts, ((0, 0), (4, 4)), constant_values=np.nan), x.shape, 4)
 
 
+def in_slots(caches):
+    """The sequences' caches in reverse order between two poisoned slots, and their slots."""
+
+    def spread(x):
+        poison = np.full_like(x[:1], -(2**30) if x.dtype == np.int32 else np.nan)
+        return np.concatenate([poison, x[::-1], poison])
+
+    batch = len(jax.tree.leaves(caches)[0])
+    return jax.tree.map(spread, caches), np.arange(batch, 0, -1, dtype=np.int32)
+
+
+def out_of_slots(spread):
+    """Undoes `in_slots`, if the other slots are as it left them."""
+    caches = jax.tree.map(lambda x: np.asarray(x)[-2:0:-1], spread)
+    for got, want in zip(jax.tree.leaves(spread), jax.tree.leaves(in_slots(caches)[0]), strict=True):
+        np.testing.assert_array_equal(np.asarray(got, np.float64), np.asarray(want, np.float64))
+    return caches
+
+
 def assert_near(actual, expected, tolerance):
     """No element is further off than `tolerance` times the RMS of the expected values."""
     actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.cases.operands import (
+    SLOTS,
     Case,
     choices,
     experts_case,
@@ -63,7 +64,7 @@ def _caches(ratio: int, groups: int, widths: tuple[int, ...], tokens: int, kv: s
 
     def operands() -> tuple[Any, ...]:
         latent, key = (Normed(in_parts(1, tokens, width), floats(width)) for width in (1024, WIDTH))
-        return latent, key, normal(1, WINDOW + SLACK, WIDTH), [compression(w) for w in widths], _positions(tokens)
+        return latent, key, normal(1, WINDOW + SLACK, WIDTH), list(map(compression, widths)), _positions(tokens), SLOTS
 
     operation = functools.partial(update_caches, frequencies=FREQUENCIES, epsilon=1e-6)
     size_bytes = 8 * max(tokens, ratio) * groups * sum(widths)
@@ -100,11 +101,11 @@ def _on_rows(tokens: int, kv: str) -> Iterator[Case]:
     def attention_operands() -> tuple[Any, ...]:
         window = normal(1, WINDOW + tokens, WIDTH), _positions(tokens)
         rows = random_rows(ROWS, WIDTH, kv), counts(TOP), choices(tokens, ROWS, TOP)[None]
-        return normal(1, tokens, HEADS, WIDTH), jnp.zeros(HEADS), *window, *rows
+        return normal(1, tokens, HEADS, WIDTH), jnp.zeros(HEADS), *window, *rows, SLOTS, SLOTS
 
     def score_operands() -> tuple[Any, ...]:
         queries, weights = normal(1, tokens, HEADS, 128), in_parts(1, tokens, HEADS)
-        return queries, _positions(tokens), weights, random_rows(ROWS, 128, kv), counts(ROWS)
+        return queries, _positions(tokens), weights, random_rows(ROWS, 128, kv), counts(ROWS), SLOTS
 
     attend = functools.partial(windowed_attention, window=WINDOW, frequencies=FREQUENCIES, epsilon=1e-6)
     size_bytes, flops = 2 * WINDOW * WIDTH + TOP * row_bytes(WIDTH, kv), 4 * tokens * HEADS * (WINDOW + TOP) * WIDTH

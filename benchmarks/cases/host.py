@@ -9,14 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.cases.deepseek import ACTIVE, EXPERTS
-from benchmarks.cases.operands import Case, floats
+from benchmarks.cases.operands import SLOTS, Case, floats
 from pallas_kernels.paging import fetch, fetch_ahead, place
 from pallas_kernels.paging.directory import TALLY_SIZE, Directory, Landed
 from pallas_kernels.rows import row_shapes
-from pallas_kernels.sparse import (
-    stage_blocks,
-    store_rows,
-)
+from pallas_kernels.sparse import stage_blocks, store_rows
 
 
 def paging_cases(tokens: int) -> Iterator[Case]:
@@ -45,10 +42,10 @@ def record_cases(tokens: int) -> Iterator[Case]:
         return jax.tree.map(jnp.zeros_like, (row_shapes(1, rows, 2, 256, dtype="int8"),) * 2)
 
     def stored() -> tuple[Any, ...]:
-        return ints((1, 2)), pair(tokens), ints(1), ints(1)
+        return ints((1, 2)), pair(tokens), ints(1), ints(1), SLOTS
 
     def staged() -> tuple[Any, ...]:
-        return ints((1, 2)), pair(32768), ints((1, entries)), ints((1, entries))
+        return ints((1, 2)), pair(32768), ints((1, entries)), ints((1, entries)), SLOTS
 
     yield Case("store rows", functools.partial(store_rows, ratio=4), stored, 0, 0)
     yield Case("stage blocks", functools.partial(stage_blocks, ratio=4), staged, 0, 0, in_place=4)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.matmul import Partial, matmul
@@ -14,6 +15,8 @@ from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.moe import run_experts
 from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.rows import Rows, encode, row_shapes
+
+SLOTS = np.zeros(1, np.int32)  # a lone sequence's step names its slot
 
 
 class Case(NamedTuple):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.cases.operands import (
+    SLOTS,
     Case,
     experts_case,
     floats,
@@ -66,7 +67,7 @@ def _delta(tokens: int, heads: int = 48, key_heads: int = 16, width: int = 128) 
         inputs = DeltaInputs(*wide.cut([channels, values]), *gates.cut([heads, heads]))
         parameters = Parameters(floats(channels, 4), -jnp.abs(floats(heads)), floats(heads), floats(width))
         state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        return inputs, parameters, state, jnp.zeros(1, jnp.int32), jnp.full(1, tokens)
+        return inputs, parameters, state, jnp.zeros(1, jnp.int32), jnp.full(1, tokens), SLOTS
 
     operation = functools.partial(gated_delta, epsilon=1e-6, dtype=jnp.bfloat16)
     size_bytes, flops = 4 * (values * width + tokens * (channels + values)), 6 * tokens * values * width
@@ -86,15 +87,22 @@ def _sparse(tokens: int, kv: str) -> Iterator[Case]:
     def updated() -> tuple[Any, ...]:
         inputs = Inputs(normed(12288, 256), normed(512, 256), normed(512, 256).x, normed(512, 128), normed(128, 128))
         caches = Caches(floats(1, 4 + SLACK, 128), cache(), cache(), normal(1, ROWS, 128))
-        return inputs, caches, jnp.array([context - tokens]), jnp.array([tokens])
+        return inputs, caches, jnp.array([context - tokens]), jnp.array([tokens]), None, SLOTS
 
     def attended(start: int) -> tuple[Any, ...]:
         positions = start + jnp.arange(tokens)[None]
         selected = top_rows(floats(1, tokens, ROWS), (positions + 1) // 4, top=TOP, backend="reference")
-        return normal(1, tokens, 24, 256), normed(12288, 256).x, positions, selected, *[cache(start + tokens)] * 2
+        return (
+            normal(1, tokens, 24, 256),
+            normed(12288, 256).x,
+            positions,
+            selected,
+            *[cache(start + tokens)] * 2,
+            SLOTS,
+        )
 
     def scored() -> tuple[Any, ...]:
-        return normal(1, tokens, 4, 128), jnp.full((1, tokens), ROWS), normal(1, ROWS, 128)
+        return normal(1, tokens, 4, 128), jnp.full((1, tokens), ROWS), normal(1, ROWS, 128), SLOTS
 
     update = functools.partial(update_blocks, frequencies=FREQUENCIES, epsilon=1e-6)
     yield Case(f"sparse update {kv}", update, updated, 4 * tokens * 7808, 0, in_place=6 if kv == "int8" else 4)

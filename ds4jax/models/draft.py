@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from flax import nnx
-from jaxtyping import Array, Float32, Shaped
+from jaxtyping import Array, Float32
 
-from ds4jax.models.base import Compute, Model, Weights, WeightsAndTables
-from ds4jax.models.layers import Linear
-from pallas_kernels.quant import QuantMatrix
+from ds4jax.models.base import Batch, Compute, LayerCache, Model, WeightsAndTables
 
 
 class DraftModel(nnx.Module):
@@ -21,24 +19,20 @@ class DraftModel(nnx.Module):
     reach: int | None  # how many earlier positions it sees, if not all
     head: Callable[[Float32[Array, "batch tokens ..."]], Float32[Array, "batch tokens vocab"]]
 
-    def __init__(self, keys: Mapping[str, Any], weights: WeightsAndTables, compute: Compute, main: Model) -> None:
-        """`keys` and `weights` are those of a model of one layer, whose footprint is the head's."""
+    def __init__(
+        self,
+        keys: Mapping[str, Any],
+        weights: WeightsAndTables,
+        compute: Compute,
+        main: Model,
+        vocab: int | None = None,
+    ) -> None:
+        """`keys` and `weights` are those of a model of one layer, whose footprint is the head's.
+
+        With `vocab`, `head` scores only the first so many ids, from a copy of those rows of the output matrix.
+        """
         raise NotImplementedError
 
-
-class WithOutput:
-    """A draft file's weights, and the output matrix that the main model has already loaded."""
-
-    def __init__(self, weights: Weights, output: Linear) -> None:
-        self._weights, self._output = weights, output
-
-    def __contains__(self, name: str) -> bool:
-        return name == "output" or name in self._weights
-
-    def array(self, name: str) -> Shaped[Array, "..."]:
-        return self._weights.array(name)
-
-    def matrices(self, *names: str) -> tuple[tuple[QuantMatrix, ...], tuple[int, ...]]:
-        if names == ("output",):
-            return self._output.matrices.get_value(), self._output.sizes
-        return self._weights.matrices(*names)
+    def remember(self, carry: Any, cache: LayerCache, batch: Batch) -> LayerCache:
+        """The cache that a call would return, without the attention and the experts. It must be on the device."""
+        raise NotImplementedError

@@ -1,5 +1,7 @@
 """Layers that architectures share."""
 
+import copy
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -46,6 +48,14 @@ class Linear(nnx.Module):
     def rows(self, index: Int32[Array, "*tokens"]) -> Float32[Array, "*tokens inputs"]:
         """The matrix as an embedding table."""
         return self.matrices.get_value()[0].take(index)
+
+    def first(self, count: int | None) -> "Linear":
+        """The layer with at most so many outputs."""
+        if count is None or count >= sum(self.sizes):
+            return self
+        (matrix,), layer = self.matrices.get_value(), copy.copy(self)
+        layer.matrices, layer.sizes = nnx.Param((dataclasses.replace(matrix, words=matrix.words[:count]),)), (count,)
+        return layer
 
 
 class SwiGLU(Linear):

@@ -5,18 +5,20 @@ from jaxtyping import Array, Float, Float32, Int32
 from pallas_kernels import Backend
 from pallas_kernels.attention import gpu, reference
 from pallas_kernels.operation import operation
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots
 
 
 @operation("window", "frequencies", "epsilon")
 def windowed_attention(
     queries: Float[Array, "batch tokens heads width"],
     sinks: Float32[Array, " heads"],
-    recent: Float[Array, "batch size width"],
+    recent: Float[Array, "rings size width"],
     positions: Int32[Array, "batch tokens"],
-    rows: Rows,  # [batch, rows, width]
+    rows: Rows,  # [slots, rows, width]
     row_counts: Int32[Array, "batch tokens"],
     selected: Int32[Array, "batch tokens top"] | None = None,
+    recent_slots: Slots = None,
+    row_slots: Slots = None,
     *,
     window: int,
     frequencies: tuple[float, ...],
@@ -30,4 +32,5 @@ def windowed_attention(
     `selected` name. Nothing else affects its result, even if NaN.
     """
     run = (gpu if backend == "gpu" else reference).windowed_attention
-    return run(queries, sinks, recent, positions, rows, row_counts, selected, window, frequencies, epsilon)
+    operands = queries, sinks, recent, positions, rows, row_counts, selected, recent_slots, row_slots
+    return run(*operands, window, frequencies, epsilon)

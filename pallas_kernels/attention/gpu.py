@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots, slot_of
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
@@ -35,6 +35,8 @@ def windowed_attention(
     rows: Rows,
     row_counts: Array,
     selected: Array | None,
+    recent_slots: Slots,
+    row_slots: Slots,
     window: int,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -49,21 +51,13 @@ def windowed_attention(
     splits = max(1, min(most_tiles, ENOUGH_BLOCKS // (total * head_tiles)))
     pieces, groups = np.arange(0, width // WARPS, 32), np.arange(0, TILE_KEYS, 8)
 
-    @simt.kernel(
-        "windowed_attention",
-        blocks=total * splits * head_tiles,
-        out=(
-            jax.ShapeDtypeStruct((total * splits * heads, width), jnp.bfloat16),
-            jax.ShapeDtypeStruct((total * splits, heads), jnp.float32),
-        ),
-        scratch=[simt.shared(TILE_KEYS // 8, THREADS * 4, jnp.float32), simt.shared(TILE_HEADS, WARPS, jnp.float32)],
-    )
-    def kernel(block: Array, queries_gmem: jax.Ref, sinks_gmem: jax.Ref, recent_gmem: jax.Ref, *refs: jax.Ref) -> None:
-        positions_gmem, table_gmem, rows_gmem, row_counts_gmem, *selected_gmem = refs[:-4]
+    def body(block: Array, queries_gmem: jax.Ref, sinks_gmem: jax.Ref, recent_gmem: jax.Ref, *refs: jax.Ref) -> None:
+        positions_gmem, table_gmem, rows_gmem, row_counts_gmem, selected_gmem, *slots_gmem = refs[:-4]
         out_gmem, weights_gmem, scores_smem, squares_smem = refs[-4:]
         me, part = simt.thread(), lax.div(block, head_tiles)
         token, split = lax.div(part, splits), lax.rem(part, splits)
         sequence, position, row_count = lax.div(token, tokens), positions_gmem[token], row_counts_gmem[token]
+        recent_slot, row_slot = (slot_of(ref, sequence) for ref in slots_gmem)
         wanted_heads = me.quad + np.array([0, 8]) + lax.rem(block, head_tiles) * TILE_HEADS
         my_heads, column = simt.minimum(wanted_heads, heads - 1), me.warp * (width // WARPS) + me.member * 8
 
@@ -83,17 +77,17 @@ def windowed_attention(
         factors = simt.apply(lax.rsqrt, squares + width * epsilon)  # 1 / (RMS · √width)
         q = simt.pack_pair(turned[..., ::2], turned[..., 1::2])
 
-        recent_count, slot = jnp.minimum(position + 1, window), lax.rem(position, size)
+        recent_count, newest = jnp.minimum(position + 1, window), lax.rem(position, size)
         recent_tiles = lax.div(recent_count + TILE_KEYS - 1, TILE_KEYS)
         tiles = recent_tiles + lax.div(row_count + TILE_KEYS - 1, TILE_KEYS)
 
         def from_window(index: Registers) -> Registers:
-            return vectors(recent_gmem, simt.where(index > slot, size, 0) + (sequence * size + slot) - index)
+            return vectors(recent_gmem, simt.where(index > newest, size, 0) + (recent_slot * size + newest) - index)
 
         def from_rows(index: Registers) -> Registers:
-            if selected_gmem:
-                index = simt.load(selected_gmem[0], token, index)[:, 0]
-            return vectors(rows_gmem, index + sequence * rows.shape[1])
+            if selected_gmem is not None:
+                index = simt.load(selected_gmem, token, index)[:, 0]
+            return vectors(rows_gmem, index + row_slot * rows.shape[1])
 
         def run_tile(index: Array, softmax: Softmax) -> Softmax:
             best, shares_sum, values = softmax
@@ -132,10 +126,19 @@ def windowed_attention(
         log_weight = best + simt.apply(jnp.log, shares_sum)
         simt.store(weights_gmem, part, my_heads, log_weight[:, None], mask=real & ((me.warp | me.member) < 1))
 
-    chosen = [] if selected is None else [selected.reshape(total, -1)]
+    chosen = None if selected is None else selected.reshape(total, -1)
     window_keys = as_matrix(recent), positions.ravel(), turn_table(positions, frequencies)
-    operands = as_matrix(queries), sinks[None], *window_keys, as_matrix(rows), row_counts.ravel(), *chosen
-    out, log_weights = kernel(*operands)
+    operands = as_matrix(queries), sinks[None], *window_keys, as_matrix(rows), row_counts.ravel(), chosen
+    shapes = ((total * splits * heads, width), jnp.bfloat16), ((total * splits, heads), jnp.float32)
+    job = simt.Job(
+        "windowed_attention",
+        total * splits * head_tiles,
+        body,
+        (*operands, recent_slots, row_slots),
+        out=tuple(jax.ShapeDtypeStruct(*shape) for shape in shapes),
+        scratch=(simt.shared(TILE_KEYS // 8, THREADS * 4, jnp.float32), simt.shared(TILE_HEADS, WARPS, jnp.float32)),
+    )
+    [(out, log_weights)] = simt.run(job)
     if splits > 1:
         out = combine_splits(out, log_weights, splits)
     return out.reshape(queries.shape).astype(queries.dtype)

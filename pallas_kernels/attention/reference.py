@@ -4,7 +4,7 @@ from jax import Array, lax
 
 from pallas_kernels.norm import inverse_rms
 from pallas_kernels.rotary import rotate
-from pallas_kernels.rows import Rows, decode
+from pallas_kernels.rows import Rows, Slots, decode, slot_of
 
 TOKENS_AT_ONCE = 32  # bounds the memory that gathered keys take
 
@@ -17,6 +17,8 @@ def windowed_attention(
     rows: Rows,
     row_counts: Array,
     selected: Array | None,
+    recent_slots: Slots,
+    row_slots: Slots,
     window: int,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -26,9 +28,10 @@ def windowed_attention(
 
     def attend(index: Array) -> Array:
         b, t = jnp.divmod(index, tokens)
-        chosen = decode(rows[b] if selected is None else rows[b, selected[b, t]], recent.dtype)
+        slot = slot_of(row_slots, b)
+        chosen = decode(rows[slot] if selected is None else rows[slot, selected[b, t]], recent.dtype)
         earlier = positions[b, t] - jnp.arange(window)
-        keys = jnp.concatenate([recent[b, earlier % recent.shape[1]], chosen])
+        keys = jnp.concatenate([recent[slot_of(recent_slots, b), earlier % recent.shape[1]], chosen])
         seen = jnp.concatenate([earlier >= 0, jnp.arange(len(chosen)) < row_counts[b, t]])
         keys = jnp.where(seen[:, None], keys, 0).astype(jnp.float32)
         scores = jnp.dot(turned[b, t], keys.T, precision="highest") / width**0.5

@@ -8,6 +8,7 @@ from pallas_kernels import Backend
 from pallas_kernels.caches import gpu, reference
 from pallas_kernels.caches.operands import SLACK, Compression, Normed, Updated
 from pallas_kernels.operation import operation
+from pallas_kernels.rows import Slots
 
 __all__ = ["SLACK", "Compression", "Normed", "Updated", "update_caches"]
 
@@ -16,9 +17,10 @@ __all__ = ["SLACK", "Compression", "Normed", "Updated", "update_caches"]
 def update_caches(
     latent: Normed,
     key: Normed,
-    window: Float[Array, "batch window_and_slack width"],
+    window: Float[Array, "slots window_and_slack width"],
     compressions: Sequence[Compression],
     positions: Int32[Array, "batch tokens"],
+    slots: Slots = None,
     *,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -32,4 +34,4 @@ def update_caches(
     """
     # Longer chunks would overwrite their own past, and have work enough for a launch to cost nothing.
     run = gpu.update_caches if backend == "gpu" and positions.shape[1] <= SLACK else reference.update_caches
-    return run(latent, key, window, compressions, positions, frequencies, epsilon)
+    return run(latent, key, window, compressions, positions, slots, frequencies, epsilon)

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.caches.operands import SLACK, Compression, Normed, Updated
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
+from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.rows.gpu import store_runs
 from pallas_kernels.simt import THREADS, WARPS, Operand, Registers
 
@@ -25,6 +26,7 @@ MEMBERS_AT_ONCE = SLACK  # so that all the members from this step are in the fir
 NOTHING = -1e30  # the score of no member: finite, so that differences are too
 
 Softmax = tuple[Registers, Registers, Registers]  # the best score, the sum of shares, the sum of values
+_Places = tuple[Array, Slots]  # each token's position, and each sequence's slot
 
 
 class _Vector:
@@ -64,31 +66,30 @@ def _norm_latent(latent: Normed, dtype: DTypeLike, epsilon: float) -> simt.Job:
     return simt.Job("latent", latent.x.tokens, body, (latent._replace(gain=latent.gain[None]),), (out,), _totals())
 
 
-def _store_key(key: Normed, window: jax.Ref, positions: Array, table: Array, epsilon: float) -> simt.Job:
-    (batch, tokens), size = positions.shape, window.shape[0] // len(positions)
+def _store_key(key: Normed, window: jax.Ref, size: int, where: _Places, table: Array, epsilon: float) -> simt.Job:
 
     def body(token: Array, key: Normed, window_gmem: jax.Ref, *refs: jax.Ref) -> None:
-        positions_gmem, table_gmem, totals_smem = refs
+        positions_gmem, slots_gmem, table_gmem, totals_smem = refs
         vector, position = _Vector(key.x.shape[-1]), positions_gmem[token]
+        slot = slot_of(slots_gmem, lax.div(token, key.x.shape[1]))
         x, gain = key.x.load(token, vector.columns, width=RUN), vector.load(key.gain, 0)
         turns = vector.turns(table_gmem, token)
         x = turn(gain * vector.rms(x, epsilon, totals_smem), turns)
-        pl.when(position >= 0)(
-            lambda: vector.store(window_gmem, lax.div(token, tokens) * size + lax.rem(position, size), x)
-        )
+        pl.when(position >= 0)(lambda: vector.store(window_gmem, slot * size + lax.rem(position, size), x))
 
-    operands = key._replace(gain=key.gain[None]), window, positions.ravel(), table
-    return simt.Job("key", batch * tokens, body, operands, scratch=_totals())
+    operands = key._replace(gain=key.gain[None]), window, *where, table
+    return simt.Job("key", key.x.tokens, body, operands, scratch=_totals())
 
 
-def _compress(c: Compression, positions: Array, table: Array, epsilon: float) -> simt.Job:
-    """The tail and rows are refs, with their sequences one after another."""
-    (batch, tokens), ratio, reach, width = positions.shape, c.ratio, c.reach, c.width
-    size, capacity, scores_start = c.tail.shape[0] // batch, c.rows.shape[0] // batch, c.place_bias.shape[1]
+def _compress(c: Compression, count: int, where: _Places, table: Array, epsilon: float) -> simt.Job:
+    """The tail and rows are refs, with their `count` slots one after another."""
+    (batch, tokens, _), ratio, reach, width = c.values.shape, c.ratio, c.reach, c.width
+    size, capacity, scores_start = c.tail.shape[0] // count, c.rows.shape[0] // count, c.place_bias.shape[1]
 
-    def body(token: Array, c: Compression, positions_gmem: jax.Ref, table_gmem: jax.Ref, totals_smem: jax.Ref) -> None:
-        vector, sequence, position = _Vector(width), lax.div(token, tokens), positions_gmem[token]
-        slot, place, step = lax.rem(position, size), lax.rem(position, ratio), lax.rem(token, tokens)
+    def body(token: Array, c: Compression, positions_gmem: jax.Ref, slots_gmem: jax.Ref, *refs: jax.Ref) -> None:
+        table_gmem, totals_smem = refs
+        vector, slot, position = _Vector(width), slot_of(slots_gmem, lax.div(token, tokens)), positions_gmem[token]
+        newest, place, step = lax.rem(position, size), lax.rem(position, ratio), lax.rem(token, tokens)
 
         def projected(token: Operand, place: Operand, halves: np.ndarray) -> tuple[Registers, Registers]:
             values, scores = (x.load(token, vector.columns, halves, width=RUN) for x in (c.values, c.scores))
@@ -96,7 +97,7 @@ def _compress(c: Compression, positions: Array, table: Array, epsilon: float) ->
 
         def remembered(back: Registers, halves: Any) -> tuple[Registers, Registers]:
             """The members that lie this far back. They must be from earlier steps."""
-            row = simt.where(back > slot, size, 0) + slot - back + sequence * size
+            row = simt.where(back > newest, size, 0) + newest - back + slot * size
             return vector.load(c.tail, row, halves), vector.load(c.tail, row, halves + scores_start)
 
         def pool(softmax: Softmax, values: Registers, scores: Registers, back: Registers) -> Softmax:
@@ -128,7 +129,7 @@ def _compress(c: Compression, positions: Array, table: Array, epsilon: float) ->
                 softmax = lax.fori_loop(1, pl.cdiv(reach, MEMBERS_AT_ONCE), pool_earlier, softmax)
             _, shares_sum, total = softmax
             row = gain * vector.rms(total * simt.reciprocal(shares_sum), epsilon, totals_smem)
-            index = sequence * capacity + lax.div(position, ratio)
+            index = slot * capacity + lax.div(position, ratio)
             store_runs(c.rows, index, vector.columns, turn(row, turns), mask=vector.real)
 
         halves = np.arange(0, scores_start, width)[:, None]
@@ -137,12 +138,12 @@ def _compress(c: Compression, positions: Array, table: Array, epsilon: float) ->
 
         @pl.when(position >= 0)
         def _() -> None:
-            vector.store(c.tail, sequence * size + slot, values, halves)
-            vector.store(c.tail, sequence * size + slot, scores, halves + scores_start)
+            vector.store(c.tail, slot * size + newest, values, halves)
+            vector.store(c.tail, slot * size + newest, scores, halves + scores_start)
 
     if reach > max(ratio, MEMBERS_AT_ONCE):
         raise ValueError(f"caches: overlapping groups of {ratio} tokens are too long")
-    operands = c._replace(gain=c.gain[None]), positions.ravel(), table
+    operands = c._replace(gain=c.gain[None]), *where, table
     return simt.Job(f"compress_{width}", batch * tokens, body, operands, scratch=_totals())
 
 
@@ -152,6 +153,7 @@ def update_caches(
     window: Array,
     compressions: Sequence[Compression],
     positions: Array,
+    slots: Slots,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
@@ -159,13 +161,14 @@ def update_caches(
         return jax.tree.map(lambda x: jax.new_ref(x.reshape(-1, x.shape[-1])), arrays)
 
     def closed(refs: Any) -> Any:
-        return jax.tree.map(lambda ref: jax.freeze(ref).reshape(len(positions), -1, ref.shape[-1]), refs)
+        return jax.tree.map(lambda ref: jax.freeze(ref).reshape(len(window), -1, ref.shape[-1]), refs)
 
     window_ref, refs = opened(window), [c._replace(tail=opened(c.tail), rows=opened(c.rows)) for c in compressions]
+    where = positions.ravel(), slots
     (normed,), *_ = simt.run(
         _norm_latent(latent, window.dtype, epsilon),
-        _store_key(key, window_ref, positions, turn_table(positions, frequencies), epsilon),
-        *(_compress(c, positions, turn_table(positions + 1 - c.ratio, frequencies), epsilon) for c in refs),
+        _store_key(key, window_ref, window.shape[1], where, turn_table(positions, frequencies), epsilon),
+        *(_compress(c, len(window), where, turn_table(positions + 1 - c.ratio, frequencies), epsilon) for c in refs),
     )
-    window = closed(window_ref)
-    return Updated(normed.reshape(latent.x.shape), window, window, [(closed(c.tail), closed(c.rows)) for c in refs])
+    window, compressed = closed(window_ref), [(closed(c.tail), closed(c.rows)) for c in refs]
+    return Updated(normed.reshape(latent.x.shape), window, window, slots, compressed)

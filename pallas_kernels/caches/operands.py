@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.matmul import Partial
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots
 
 SLACK = 8  # rows of a ring beyond those that one token reads
 
@@ -24,8 +24,8 @@ class Compression(NamedTuple):
     scores: Partial
     place_bias: Float32[Array, "ratio groups_by_width"]
     gain: Float32[Array, " width"]
-    tail: Float32[Array, "batch reach_and_slack values_and_scores"]  # a ring; its scores have their bias
-    rows: Rows  # [batch, rows, width]
+    tail: Float32[Array, "slots reach_and_slack values_and_scores"]  # a ring; its scores have their bias
+    rows: Rows  # [slots, rows, width]
 
     @property
     def ratio(self) -> int:
@@ -43,6 +43,7 @@ class Compression(NamedTuple):
 
 class Updated(NamedTuple):
     latent: Float[Array, "batch tokens rank"]
-    window: Float[Array, "batch window_and_slack width"]
-    keys: Float[Array, "batch size width"]  # a ring large enough for the windows of all these tokens
+    window: Float[Array, "slots window_and_slack width"]
+    keys: Float[Array, "rings size width"]  # large enough for the windows of all these tokens
+    key_slots: Slots  # of `keys`, which are the window itself only after a few tokens
     compressed: list[tuple[Array, Rows]]  # each compressor's tail and rows

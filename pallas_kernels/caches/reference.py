@@ -7,7 +7,7 @@ from jax import Array
 from pallas_kernels.caches.operands import SLACK, Compression, Normed, Updated
 from pallas_kernels.norm import inverse_rms
 from pallas_kernels.rotary import rotate
-from pallas_kernels.rows import Rows, write
+from pallas_kernels.rows import Rows, Slots, put_slots, take_slots, write
 
 
 def update_caches(
@@ -16,6 +16,7 @@ def update_caches(
     window: Array,
     compressions: Sequence[Compression],
     positions: Array,
+    slots: Slots,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
@@ -26,29 +27,30 @@ def update_caches(
         return gain * (x * inverse_rms(x, epsilon))
 
     def recall(ring: Array, new: Array, wanted: Array) -> Array:
-        """The rows for these positions, from before the chunk or in it."""
+        """The rows for these positions, from before the step or in it."""
+        ring = take_slots(ring, slots)
         earlier = jnp.take_along_axis(ring, (wanted % ring.shape[1])[..., None], axis=1, mode="clip")
         own = jnp.take_along_axis(new, jnp.maximum(wanted - first, 0)[..., None], axis=1, mode="clip")
         return jnp.where((wanted < first)[..., None], earlier, own)
 
-    def advance(ring: Array, new: Array, size: int) -> Array:
+    def latest(ring: Array, new: Array, size: int) -> Array:
         return recall(ring, new, last - (last - jnp.arange(size)) % size)
+
+    def advance(ring: Array, new: Array) -> Array:
+        return put_slots(ring, slots, latest(ring, new, ring.shape[1]))
 
     def compress(c: Compression) -> tuple[Array, Rows]:
         new = jnp.concatenate([c.values.total(), c.scores.total() + c.place_bias[positions % c.ratio]], axis=-1)
-        groups = first // c.ratio + jnp.arange(-(-tokens // c.ratio))  # those that the chunk may complete
+        groups = first // c.ratio + jnp.arange(-(-tokens // c.ratio))  # those that the step may complete
         members = (groups[..., None] + 1) * c.ratio + jnp.arange(-c.reach, 0)
         both = recall(c.tail, new, members.reshape(batch, -1)).reshape(*members.shape, 2, -1)
         both = jnp.where((jnp.arange(c.reach) < c.ratio)[:, None, None], both[..., : c.width], both[..., -c.width :])
         values, scores = both[..., 0, :], jnp.where(members[..., None] < 0, -jnp.inf, both[..., 1, :])
         rows = rotate(norm((jax.nn.softmax(scores, axis=2) * values).sum(2), c.gain), groups * c.ratio, frequencies)
         places = jnp.where(members[..., -1] <= last, groups, c.rows.shape[1])
-        return advance(c.tail, new, c.tail.shape[1]), write(c.rows, places, rows)
+        return advance(c.tail, new), write(c.rows, slots, places, rows)
 
     keys = rotate(norm(key.x.total(), key.gain), positions, frequencies).astype(window.dtype)
-    return Updated(
-        norm(latent.x.total(), latent.gain).astype(window.dtype),
-        advance(window, keys, window.shape[1]),
-        advance(window, keys, window.shape[1] + max(tokens - SLACK, 0)),
-        [compress(c) for c in compressions],
-    )
+    normed, after = norm(latent.x.total(), latent.gain).astype(window.dtype), advance(window, keys)
+    seen = (after, slots) if tokens <= SLACK else (latest(window, keys, window.shape[1] + tokens - SLACK), None)
+    return Updated(normed, after, *seen, [compress(c) for c in compressions])

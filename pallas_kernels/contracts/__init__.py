@@ -25,7 +25,7 @@ from pallas_kernels.contracts.errors import (
 )
 from pallas_kernels.matmul import Partial
 from pallas_kernels.paging.reference import read
-from pallas_kernels.rows import decode
+from pallas_kernels.rows import Slots, decode, read_span, take_slots
 
 
 def _product(reference: Reference, result: Any, x: Array, **matrices: Any) -> Array:
@@ -41,18 +41,21 @@ def _experts(reference: Reference, result: Array, x: Array, pool: Array, slots: 
     return by_token(reference, result, own, {"pool": pool}, defined=lambda own: own["slots"][..., None] >= 0)
 
 
-def _attention(reference: Reference, result: Array, sinks: Array, recent: Array, rows: Any, **own: Any) -> Array:
-    return by_token(reference, result, own, {"sinks": sinks, "recent": recent, "rows": rows}, axes=2)
+def _attention(reference: Reference, result: Array, **own: Any) -> Array:
+    shared = {name: own.pop(name, None) for name in ("sinks", "recent", "rows", "recent_slots", "row_slots")}
+    return by_token(reference, result, own, shared, axes=2)
 
 
-def _scores(reference: Reference, result: Array, rows: Any, **own: Any) -> Array:
+def _scores(reference: Reference, result: Array, rows: Any, slots: Slots = None, **own: Any) -> Array:
     def typical(own: dict[str, Any]) -> Array:
         """The heads may cancel, so the largest of a few scores is no measure of their rounding."""
         terms = own["weights"][..., None] * own["queries"].astype(jnp.float32)
-        first = decode(rows[:, :1], jnp.float32).astype(jnp.float32)
+        first = decode(read_span(rows, slots, 0, 1), jnp.float32).astype(jnp.float32)
         return jnp.sqrt(jnp.square(terms).sum((2, 3)) * jnp.square(first).mean(2))
 
-    return by_token(reference, result, own, {"rows": rows}, axes=2, defined=counted(result), floor=typical)
+    return by_token(
+        reference, result, own, {"rows": rows, "slots": slots}, axes=2, defined=counted(result), floor=typical
+    )
 
 
 def _top(reference: Reference, result: Array, **own: Any) -> Array:
@@ -78,8 +81,14 @@ def _routes_by_score(reference: Reference, result: Any, logits: Partial, bias: A
 
 def _caches(reference: Reference, got: Updated, positions: Array, compressions: Any, **operands: Any) -> Array:
     """What is wrong in a sequence's rings or rows counts for all its tokens. Rows past its end hold anything."""
+
+    def own(x: Updated) -> Updated:
+        window, compressed = take_slots((x.window, x.compressed), operands.get("slots"))
+        return Updated(x.latent, window, take_slots(x.keys, x.key_slots), None, compressed)
+
     has_kernel = positions.shape[1] <= SLACK
     want = reference(positions=positions, compressions=compressions, **operands) if reference and has_kernel else got
+    got, want = own(got), own(want)
     errors = [error_of(got.window, want.window, axes=2).max(1), error_of(got.keys, want.keys, axes=2).max(1)]
     for c, (tail, rows), (due_tail, due_rows) in zip(compressions, got.compressed, want.compressed, strict=True):
         written = jnp.arange(rows.shape[1]) < (positions.max(1, keepdims=True) + 1) // c.ratio

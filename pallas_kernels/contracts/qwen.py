@@ -22,7 +22,7 @@ from pallas_kernels.delta import Inputs
 from pallas_kernels.delta.reference import settle
 from pallas_kernels.matmul import Partial
 from pallas_kernels.mixer import Written
-from pallas_kernels.rows import decode
+from pallas_kernels.rows import Slots, decode, slot_of, take_slots
 from pallas_kernels.sparse.records import NOT_WANTED, read_blocks
 
 
@@ -49,10 +49,17 @@ def _mixed(reference: Reference, result: Any, streams: Array, written: Written |
 
 
 def _recurrence(
-    reference: Reference, result: Any, inputs: Inputs, parameters: Any, state: Any, starts: Array, lengths: Array
+    reference: Reference,
+    result: Any,
+    inputs: Inputs,
+    parameters: Any,
+    state: Any,
+    starts: Array,
+    lengths: Array,
+    slots: Slots = None,
 ) -> Array:
     """The reference carries its own state from run to run. A wrong state counts for all its sequence's tokens."""
-    (out, got), tokens = result, inputs.mixed.shape[1]
+    out, (got, state), tokens = result[0], take_slots((result[1], state), slots), inputs.mixed.shape[1]
     runs = max(n for n in range(1, RUNS + 1) if n == 1 or (tokens % n == 0 and tokens >= n * LEAST_RUN))
 
     def compare(state: Any, first: Array) -> tuple[Any, Array]:
@@ -67,33 +74,38 @@ def _recurrence(
     return jnp.maximum(errors.swapaxes(0, 1).reshape(-1, tokens), worst(jax.tree.map(error_of, *both))[:, None]).ravel()
 
 
-def _block_scores(reference: Reference, result: Array, rows: Array, **own: Any) -> Array:
-    return by_token(reference, result, own, {"rows": rows}, axes=2, defined=counted(result))
+def _block_scores(reference: Reference, result: Array, rows: Array, slots: Slots = None, **own: Any) -> Array:
+    return by_token(reference, result, own, {"rows": rows, "slots": slots}, axes=2, defined=counted(result))
 
 
-def _block_attention(reference: Reference, result: Array, keys: Any, values: Any, **own: Any) -> Array:
-    shared = {"keys": keys, "values": values}
+def _block_attention(reference: Reference, result: Array, **own: Any) -> Array:
+    shared = {name: own.pop(name, None) for name in ("keys", "values", "slots")}
     return by_token(reference, result, own, shared, axes=2, defined=lambda own: own["positions"][..., None, None] >= 0)
 
 
-def _blocks(reference: Reference, got: Any, starts: Array, lengths: Array, **operands: Any) -> Array:
+def _blocks(
+    reference: Reference, got: Any, starts: Array, lengths: Array, slots: Slots = None, **operands: Any
+) -> Array:
     """Each token answers for its queries, its rows, the block that it ends, and its sequence's ring."""
-    want = reference(starts=starts, lengths=lengths, **operands) if reference else got
+    want = reference(starts=starts, lengths=lengths, slots=slots, **operands) if reference else got
     steps, ratio = jnp.arange(got.queries.shape[1]), got.caches.ratio
     positions, sequences = starts[:, None] + steps, jnp.arange(len(starts))[:, None]
-    places = positions if operands.get("origins") is None else positions - operands["origins"][:, None]
+    own, origins = slot_of(slots, sequences), operands.get("origins")
+    where = (own, positions) if origins is None else (sequences, positions - origins[:, None])
 
     def owned(x: Any) -> list[Array]:
-        rows = [decode(cache[sequences, places], jnp.float32) for cache in (x.caches.keys, x.caches.values)]
-        block = x.caches.block_keys[sequences, positions // ratio]
+        rows = [decode(cache[where], jnp.float32) for cache in (x.caches.keys, x.caches.values)]
+        block = x.caches.block_keys[own, positions // ratio]
         return [x.queries, x.index_queries, *rows, jnp.where((positions % ratio == ratio - 1)[..., None], block, 0)]
 
     errors = worst(jax.tree.map(functools.partial(error_of, axes=2), owned(got), owned(want)))
-    ring = error_of(got.caches.ring, want.caches.ring)[:, None]
+    ring = error_of(*take_slots((got.caches.ring, want.caches.ring), slots))[:, None]
     return jnp.where(steps < lengths[:, None], jnp.maximum(errors, ring), 0).ravel()
 
 
-def _stored(reference: Reference, result: Array, new: Any, starts: Array, lengths: Array, **_: Any) -> Array:
+def _stored(
+    reference: Reference, result: Array, new: Any, starts: Array, lengths: Array, slots: Slots = None, **_: Any
+) -> Array:
     """The rows are read back from RAM."""
     if not reference:
         return jnp.float32(0)
@@ -103,7 +115,8 @@ def _stored(reference: Reference, result: Array, new: Any, starts: Array, length
     def compare(held: Array, want: Array) -> Array:
         return error_of(held[jnp.arange(len(real))[:, None], steps, rows], want, real[..., None, None], axes=2)
 
-    return worst(jax.tree.map(compare, read_blocks(result, new, jnp.where(real, blocks, -1), ratio), new)).ravel()
+    held = read_blocks(take_slots(result, slots), new, jnp.where(real, blocks, -1), ratio)
+    return worst(jax.tree.map(compare, held, new)).ravel()
 
 
 def _staged(reference: Reference, result: Any, moves: Array, **operands: Any) -> Array:
@@ -116,7 +129,7 @@ def _staged(reference: Reference, result: Any, moves: Array, **operands: Any) ->
         return jnp.where((moves != NOT_WANTED)[..., None], x.reshape(*moves.shape, -1), 0)
 
     both = result, reference(moves=moves, **operands) if reference else result
-    return worst(jax.tree.map(compare, *((jax.tree.map(wanted, staged), slots) for staged, slots in both)))
+    return worst(jax.tree.map(compare, *((jax.tree.map(wanted, staged), frames) for staged, frames in both)))
 
 
 CONTRACTS: dict[str, Callable[..., Array]] = {

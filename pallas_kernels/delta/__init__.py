@@ -7,6 +7,7 @@ from pallas_kernels import Backend
 from pallas_kernels.delta import decode_gpu, prefill_gpu, reference, vectors_gpu
 from pallas_kernels.delta.operands import FEW_TOKENS, Inputs, Parameters, Recurrence, recurrence_shapes
 from pallas_kernels.operation import operation
+from pallas_kernels.rows import Slots, put_slots, take_slots
 
 __all__ = ["FEW_TOKENS", "Inputs", "Parameters", "Recurrence", "gated_delta", "recurrence_shapes"]
 
@@ -18,6 +19,7 @@ def gated_delta(
     state: Recurrence,
     starts: Int32[Array, " batch"],
     lengths: Int32[Array, " batch"],
+    slots: Slots = None,
     *,
     epsilon: float,
     dtype: DTypeLike,
@@ -30,7 +32,9 @@ def gated_delta(
 
     If `tokens` is at most `FEW_TOKENS`, the next call may start anywhere after the first of them: the rest are undone.
     """
-    run = reference.gated_delta
-    if backend == "gpu" and vectors_gpu.fits(inputs, parameters):
-        run = (decode_gpu if inputs.mixed.shape[1] <= FEW_TOKENS else prefill_gpu).gated_delta
-    return run(inputs, parameters, state, starts, lengths, epsilon, dtype)
+    on_gpu = backend == "gpu" and vectors_gpu.fits(inputs, parameters)
+    if on_gpu and inputs.mixed.shape[1] <= FEW_TOKENS:
+        return decode_gpu.gated_delta(inputs, parameters, state, starts, lengths, slots, epsilon, dtype)
+    run = (prefill_gpu if on_gpu else reference).gated_delta
+    out, after = run(inputs, parameters, take_slots(state, slots), starts, lengths, epsilon, dtype)
+    return out, put_slots(state, slots, after)

@@ -18,26 +18,36 @@ from pallas_kernels import simt
 from pallas_kernels.delta import vectors_gpu as vectors
 from pallas_kernels.delta.operands import FEW_TOKENS, Inputs, Parameters, Recurrence
 from pallas_kernels.delta.vectors_gpu import RUN, WIDTH
+from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.simt import THREADS, WARPS, Operand, Registers
 
 KEYS = WIDTH // WARPS  # in a warp
 
 
 def gated_delta(
-    inputs: Inputs, p: Parameters, state: Recurrence, starts: Array, lengths: Array, epsilon: float, dtype: DTypeLike
+    inputs: Inputs,
+    p: Parameters,
+    state: Recurrence,
+    starts: Array,
+    lengths: Array,
+    slots: Slots,
+    epsilon: float,
+    dtype: DTypeLike,
 ) -> tuple[Array, Recurrence]:
     (batch, tokens, heads), key_heads = inputs.beta.shape, p.key_heads
-    size, entry = state.history.shape[1], state.pending.shape[-1]
+    (count, size, _), entry = state.history.shape, state.pending.shape[-1]
     copies, steps = np.arange(0, (FEW_TOKENS - 1) * entry, RUN * THREADS), np.arange(tokens)
 
     def body(block: Array, inputs: Inputs, p: Any, state: tuple[jax.Ref, ...], *refs: jax.Ref) -> None:
         memory_gmem, pending_gmem, settled_gmem, history_gmem = state
-        starts_gmem, lengths_gmem, out_gmem, *scratch = refs
+        starts_gmem, lengths_gmem, slots_gmem, out_gmem, *scratch = refs
         vectors_smem, gates_smem, pending_smem, recalled_smem, out_smem = scratch
         me, sequence, head = simt.thread(), lax.div(block, heads), lax.rem(block, heads)
-        start, length, settled = starts_gmem[sequence], lengths_gmem[sequence], settled_gmem[0, block]
+        slot = slot_of(slots_gmem, sequence)
+        matrix = block if slots is None else slot * heads + head
+        start, length, settled = starts_gmem[sequence], lengths_gmem[sequence], settled_gmem[0, matrix]
         column, first = RUN * (me.id & 31), sequence * tokens
-        quarter, key_offsets = me.warp + block * WARPS, np.arange(KEYS) * WIDTH
+        quarter, key_offsets = me.warp + matrix * WARPS, np.arange(KEYS) * WIDTH
         memory = simt.load(memory_gmem, quarter, column, key_offsets, width=RUN)
         wanted = me.warp + steps[::WARPS]  # the tokens that this warp finishes
         mine, gain = simt.minimum(wanted, tokens - 1), simt.load(p.gain, 0, column, width=RUN)
@@ -51,12 +61,12 @@ def gated_delta(
 
             def ring(offsets: np.ndarray) -> Registers:
                 rows = simt.full((), lax.rem(start, size)) + offsets
-                return simt.where(rows >= size, rows - size, rows) + sequence * size
+                return simt.where(rows >= size, rows - size, rows) + slot * size
 
             @pl.when(kept > 0)
             def _() -> None:
                 source = simt.minimum(RUN * me.id + copies, pending_gmem.shape[1] - RUN)
-                simt.copy_async(pending_gmem, (block, source, 0), pending_smem, (0, RUN * me.id, copies))
+                simt.copy_async(pending_gmem, (matrix, source, 0), pending_smem, (0, RUN * me.id, copies))
 
             is_value = me.warp >= 2
             vector = simt.where(is_value, head + 2 * key_heads, me.warp * key_heads + lax.rem(head, key_heads))
@@ -96,13 +106,13 @@ def gated_delta(
             @pl.when(token == 0)
             def _() -> None:
                 simt.store(memory_gmem, quarter, column, memory, key_offsets)
-                simt.store(settled_gmem, 0, block, simt.full((1,), start + 1), mask=me.id.equals(0))
+                simt.store(settled_gmem, 0, matrix, simt.full((1,), start + 1), mask=me.id.equals(0))
 
             @pl.when(token > 0)
             def _() -> None:
                 key = simt.load(vectors_smem, token, column, WIDTH, width=RUN)
                 values = simt.where(me.warp < 1, key, simt.where(me.warp < 2, update, gates[0]))
-                simt.store(pending_gmem, block, RUN * me.id + (token - 1) * entry, values, mask=RUN * me.id < entry)
+                simt.store(pending_gmem, matrix, RUN * me.id + (token - 1) * entry, values, mask=RUN * me.id < entry)
 
             simt.store(out_smem, token, RUN * me.id, (by_key(vectors_smem, token, 0) * memory).sum(0))
             return memory
@@ -114,11 +124,11 @@ def gated_delta(
         out = simt.where((mine < length)[:, None], out, 0.0)
         simt.store(out_gmem, mine + first, column + head * WIDTH, out, mask=wanted < tokens)
 
-    rows = batch * heads * WARPS, batch * heads, 1, batch * size
-    refs = tuple(jax.new_ref(x.reshape(count, -1)) for x, count in zip(state, rows, strict=True))
+    heights = count * heads * WARPS, count * heads, 1, count * size
+    refs = tuple(jax.new_ref(x.reshape(height, -1)) for x, height in zip(state, heights, strict=True))
     by_token = simt.shared(tokens, RUN * THREADS, jnp.float32)
     gates, pending = simt.shared(THREADS, 2, jnp.float32), simt.shared(1, len(copies) * RUN * THREADS, jnp.float32)
-    operands = inputs, vectors.as_matrices(p), refs, starts, lengths
+    operands = inputs, vectors.as_matrices(p), refs, starts, lengths, slots
     out = jax.ShapeDtypeStruct((batch * tokens, heads * WIDTH), dtype)
     scratch = by_token, gates, pending, by_token, by_token
     ((result,),) = simt.run(simt.Job("delta_decode", batch * heads, body, operands, (out,), scratch))

@@ -39,10 +39,10 @@ class Recurrence(NamedTuple):
     `settled`, so that no block of a kernel reads what another writes.
     """
 
-    memory: Float32[Array, "batch heads width width"]  # from keys to values
-    pending: Float32[Array, "batch heads later_tokens key_update_and_g"]
-    settled: Int32[Array, "batch heads"]
-    history: Float32[Array, "batch size channels"]  # a ring of `mixed`: position p has row `p mod size`
+    memory: Float32[Array, "slots heads width width"]  # from keys to values
+    pending: Float32[Array, "slots heads later_tokens key_update_and_g"]
+    settled: Int32[Array, "slots heads"]
+    history: Float32[Array, "slots size channels"]  # a ring of `mixed`: position p has row `p mod size`
 
 
 def recurrence_shapes(batch: int, *, heads: int, key_heads: int, width: int, taps: int) -> Recurrence:

@@ -12,7 +12,7 @@ from pallas_kernels import Backend
 from pallas_kernels.indexer import gpu, reference, top_gpu
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots
 
 SCORES_PER_TOKEN = 8192  # of a chunk, that exist at once: in a longer context, its tokens take turns
 MIN_TOKENS_AT_ONCE = 128
@@ -23,15 +23,16 @@ def score_rows(
     queries: Float[Array, "batch tokens heads width"],
     positions: Int32[Array, "batch tokens"],
     weights: Partial,  # [batch, tokens, heads]
-    rows: Rows,  # [batch, rows, width]
+    rows: Rows,  # [slots, rows, width]
     counts: Int32[Array, "batch tokens"],
+    slots: Slots = None,
     *,
     frequencies: tuple[float, ...],
     backend: Backend,
 ) -> Float32[Array, "batch tokens rows"]:
     """Returns `Σₕ weights[h] · max(rope(queries[h]) · row, 0)` for each token's first `counts` rows, and no others."""
     run = (gpu if backend == "gpu" else reference).score_rows
-    return run(queries, positions, weights, rows, counts, frequencies)
+    return run(queries, positions, weights, rows, counts, slots, frequencies)
 
 
 @operation("top")
@@ -50,8 +51,9 @@ def select_rows(
     queries: Float[Array, "batch tokens heads width"],
     positions: Int32[Array, "batch tokens"],
     weights: Partial,  # [batch, tokens, heads]
-    rows: Rows,  # [batch, rows, width]
+    rows: Rows,  # [slots, rows, width]
     counts: Int32[Array, "batch tokens"],
+    slots: Slots = None,
     *,
     top: int,
     frequencies: tuple[float, ...],
@@ -60,7 +62,7 @@ def select_rows(
     """`top_rows` of `score_rows`, in memory that does not grow with the context."""
 
     def score(queries: Array, positions: Array, weights: Partial, counts: Array) -> Array:
-        return score_rows(queries, positions, weights, rows, counts, frequencies=frequencies, backend=backend)
+        return score_rows(queries, positions, weights, rows, counts, slots, frequencies=frequencies, backend=backend)
 
     return best_rows(score, (queries, positions, weights), counts, rows=rows.shape[1], top=top, backend=backend)
 

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots, slot_of
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
 from pallas_kernels.simt import WARPS
 
@@ -20,7 +20,13 @@ ENOUGH_BLOCKS = 256
 
 
 def score_rows(
-    queries: Array, positions: Array, weights: Partial, rows: Rows, counts: Array, frequencies: tuple[float, ...]
+    queries: Array,
+    positions: Array,
+    weights: Partial,
+    rows: Rows,
+    counts: Array,
+    slots: Slots,
+    frequencies: tuple[float, ...],
 ) -> Array:
     """A block holds one token's queries in registers, and its warps take turns at the rows."""
     batch, tokens, heads, width = queries.shape
@@ -31,9 +37,9 @@ def score_rows(
     pieces, groups = np.arange(0, width, 32), np.array([0, 8])
 
     def body(block: Array, queries_gmem: jax.Ref, weights: Partial, *refs: jax.Ref) -> None:
-        table_gmem, rows_gmem, counts_gmem, out_gmem = refs
+        table_gmem, rows_gmem, counts_gmem, slots_gmem, out_gmem = refs
         me, token, split = simt.thread(), lax.div(block, splits), lax.rem(block, splits)
-        count, first_row = counts_gmem[token], lax.div(token, tokens) * capacity
+        count, first_row = counts_gmem[token], slot_of(slots_gmem, lax.div(token, tokens)) * capacity
         wanted_heads = me.quad + 8 * np.arange(2 * fragments)
         my_heads = simt.minimum(wanted_heads, heads - 1)
         q = simt.load(queries_gmem, (my_heads + token * heads)[:, None], 8 * me.member, pieces, width=8)
@@ -54,4 +60,5 @@ def score_rows(
 
     operands = as_matrix(queries), weights, turn_table(positions, frequencies), as_matrix(rows), counts.ravel()
     out = jax.ShapeDtypeStruct((total, capacity), jnp.float32)
-    return simt.run(simt.Job("score_rows", total * splits, body, operands, (out,)))[0][0].reshape(batch, tokens, -1)
+    [(scores,)] = simt.run(simt.Job("score_rows", total * splits, body, (*operands, slots), (out,)))
+    return scores.reshape(batch, tokens, -1)

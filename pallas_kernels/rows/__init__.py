@@ -33,6 +33,8 @@ class Int8Rows:
 
 
 type Rows = Float[Array, "*rows width"] | Int8Rows
+# Each sequence's index in the first axis of the caches. They all differ, even for empty sequences. None is in order.
+type Slots = Int32[Array, " batch"] | None
 
 
 def row_shapes(*shape: int, dtype: DTypeLike) -> Any:
@@ -66,7 +68,32 @@ def decode(rows: Rows, dtype: DTypeLike) -> Float[Array, "*rows width"]:
     return (values * rows.scales[..., None].astype(jnp.float32)).reshape(rows.shape).astype(dtype)
 
 
-def write[Kind: Rows](rows: Kind, places: Int32[Array, "batch count"], new: Float[Array, "batch count ..."]) -> Kind:
+def slot_of(slots: Any, sequence: Any) -> Any:
+    """Inside a kernel, `slots` is a ref and this is one scalar load."""
+    return sequence if slots is None else slots[sequence]
+
+
+def take_slots[Caches](caches: Caches, slots: Slots) -> Caches:
+    """A copy, so only for what does not grow with the context."""
+    return caches if slots is None else jax.tree.map(lambda x: x[slots], caches)
+
+
+def put_slots[Caches](caches: Caches, slots: Slots, new: Caches) -> Caches:
+    options: Any = {"mode": "promise_in_bounds", "unique_indices": True}
+    return new if slots is None else jax.tree.map(lambda old, new: old.at[slots].set(new, **options), caches, new)
+
+
+def read_span[Kind: Rows](rows: Kind, slots: Slots, first: Int32[Array, ""] | int, count: int) -> Kind:
+    """So many of each sequence's rows, which must all exist."""
+    if slots is None:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, count, 1), rows)
+    return jax.tree.map(lambda x: x[slots[:, None], first + jnp.arange(count)], rows)
+
+
+def write[Kind: Rows](
+    rows: Kind, slots: Slots, places: Int32[Array, "batch count"], new: Float[Array, "batch count ..."]
+) -> Kind:
     """Puts each sequence's new rows at their places, and drops those that lie outside, as −1 does."""
-    index, options = (jnp.arange(len(places))[:, None], places), {"mode": "drop", "wrap_negative_indices": False}
+    index = (jnp.arange(len(places)) if slots is None else slots)[:, None], places
+    options = {"mode": "drop", "wrap_negative_indices": False}
     return jax.tree.map(lambda old, new: old.at[index].set(new, **options), rows, encode(new, rows))

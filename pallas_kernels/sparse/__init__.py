@@ -12,7 +12,7 @@ from pallas_kernels import Backend
 from pallas_kernels.indexer import best_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots
 from pallas_kernels.sparse import gather_gpu, records, records_gpu, reference, scores_gpu, update_gpu
 from pallas_kernels.sparse.operands import Caches, Inputs, Updated
 from pallas_kernels.sparse.records import Pair
@@ -29,7 +29,8 @@ def update_blocks(
     caches: Caches,
     starts: Int32[Array, " batch"],
     lengths: Int32[Array, " batch"],
-    origins: Int32[Array, " batch"] | None = None,  # the position of the first row of keys and values, if not 0
+    origins: Int32[Array, " batch"] | None = None,  # if given, keys and values begin there, and are not in slots
+    slots: Slots = None,
     *,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -41,32 +42,34 @@ def update_blocks(
     past a sequence's length write nothing. The ring has `SLACK` spare rows, so that many tokens can be written again.
     """
     run = (update_gpu if backend == "gpu" else reference).update_blocks
-    return run(inputs, caches, starts, lengths, origins, frequencies, epsilon)
+    return run(inputs, caches, starts, lengths, origins, slots, frequencies, epsilon)
 
 
 @operation()
 def score_blocks(
     queries: Float[Array, "batch tokens heads width"],
     counts: Int32[Array, "batch tokens"],
-    rows: Float[Array, "batch blocks width"],
+    rows: Float[Array, "slots blocks width"],
+    slots: Slots = None,
     *,
     backend: Backend,
 ) -> Float32[Array, "batch tokens blocks"]:
     """Returns `Σₕ max(queries[h] · row, 0)` for each token's first `counts` rows, and no others."""
-    return (scores_gpu if backend == "gpu" else reference).score_blocks(queries, counts, rows)
+    return (scores_gpu if backend == "gpu" else reference).score_blocks(queries, counts, rows, slots)
 
 
 @jax.jit(static_argnames=("top", "backend"))
 def select_blocks(
     queries: Float[Array, "batch tokens heads width"],
     counts: Int32[Array, "batch tokens"],
-    rows: Float[Array, "batch blocks width"],
+    rows: Float[Array, "slots blocks width"],
+    slots: Slots = None,
     *,
     top: int,
     backend: Backend,
 ) -> Int32[Array, "batch tokens top"]:
     """`top_rows` of `score_blocks`, in memory that does not grow with the context."""
-    score = functools.partial(score_blocks, rows=rows, backend=backend)
+    score = functools.partial(score_blocks, rows=rows, slots=slots, backend=backend)
     return best_rows(score, (queries,), counts, rows=rows.shape[1], top=top, backend=backend)
 
 
@@ -76,8 +79,9 @@ def attend_blocks(
     gates: Partial,  # as `Inputs.queries.x`
     positions: Int32[Array, "batch tokens"],
     selected: Int32[Array, "batch tokens top"],
-    keys: Rows,  # [batch, capacity, key_heads, width]
+    keys: Rows,  # [slots, capacity, key_heads, width]
     values: Rows,
+    slots: Slots = None,
     *,
     ratio: int,
     backend: Backend,
@@ -89,39 +93,41 @@ def attend_blocks(
     hold anything. At position −1, the result means nothing.
     """
     run = (gather_gpu if backend == "gpu" else reference).attend_blocks
-    return run(queries, gates, positions, selected, keys, values, ratio)
+    return run(queries, gates, positions, selected, keys, values, slots, ratio)
 
 
 @operation("ratio")
 def store_rows(
-    address: Int32[Array, "batch 2"],
+    address: Int32[Array, "slots 2"],
     new: Pair,  # [batch, tokens, key_heads, width]
     starts: Int32[Array, " batch"],
     lengths: Int32[Array, " batch"],
+    slots: Slots = None,
     *,
     ratio: int,
     backend: Backend,
-) -> Int32[Array, "batch 2"]:
+) -> Int32[Array, "slots 2"]:
     """Writes each sequence's first `lengths` rows to its records in pinned RAM, from position `starts` on.
 
     Returns the address again. XLA knows nothing of that memory: only using the result keeps the write, and puts it
     before a read.
     """
-    return (records_gpu if backend == "gpu" else records).store_rows(address, new, starts, lengths, ratio)
+    return (records_gpu if backend == "gpu" else records).store_rows(address, new, starts, lengths, slots, ratio)
 
 
 @operation("ratio")
 def stage_blocks(
-    address: Int32[Array, "batch 2"],
-    slots: Pair,  # [batch, slots · ratio, key_heads, width]
+    address: Int32[Array, "slots 2"],
+    frames: Pair,  # [slots, frames · ratio, key_heads, width]
     blocks: Int32[Array, "batch entries"],
     moves: Int32[Array, "batch entries"],
+    slots: Slots = None,
     *,
     ratio: int,
     backend: Backend,
 ) -> tuple[Pair, Pair]:
-    """Returns the blocks' rows one after another, undefined where the move is `NOT_WANTED`; and the slots.
+    """Returns the blocks' rows one after another, undefined where the move is `NOT_WANTED`; and the frames.
 
-    A move `TO_SLOT` also fills the block's slot, which no other entry may then read or fill.
+    A move `TO_FRAME` also fills the block's frame, which no other entry may then read or fill.
     """
-    return (records_gpu if backend == "gpu" else records).stage_blocks(address, slots, blocks, moves, ratio)
+    return (records_gpu if backend == "gpu" else records).stage_blocks(address, frames, blocks, moves, slots, ratio)

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.attention.gpu import combine_splits
 from pallas_kernels.matmul import Partial
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots, slot_of
 from pallas_kernels.rows.gpu import Fetched, as_matrix, as_pairs, fetch, load_pairs
 from pallas_kernels.simt import THREADS, WARPS, Registers
 from pallas_kernels.sparse import masked_gpu
@@ -31,7 +31,14 @@ type Carry = tuple[Softmax, Fetched, Fetched, Registers]  # and a tile's keys an
 
 
 def attend_blocks(
-    queries: Array, gates: Partial, positions: Array, selected: Array, keys: Rows, values: Rows, ratio: int
+    queries: Array,
+    gates: Partial,
+    positions: Array,
+    selected: Array,
+    keys: Rows,
+    values: Rows,
+    slots: Slots,
+    ratio: int,
 ) -> Array:
     (batch, tokens, heads, width), (_, capacity, key_heads, _), top = queries.shape, keys.shape, selected.shape[2]
     if width % WIDTH_MULTIPLE or ratio.bit_count() != 1:
@@ -42,7 +49,7 @@ def attend_blocks(
     splits = 1 if reach else max(splits, 1)
     pieces, eights = np.arange(0, width // WARPS, 32), np.arange(0, TILE_KEYS, 8)
 
-    def attend(part: Array, head_tile: Array, position: Array, gates: Partial, *refs: Any) -> None:
+    def attend(part: Array, head_tile: Array, position: Array, slot: Array, gates: Partial, *refs: Any) -> None:
         queries_gmem, selected_gmem, keys_gmem, values_gmem, out_gmem, weights_gmem, scores_smem = refs
         me, token, split = simt.thread(), lax.div(part, splits), lax.rem(part, splits)
         key_head, column = lax.div(head_tile, head_tiles), me.warp * (width // WARPS) + me.member * 8
@@ -68,7 +75,7 @@ def attend_blocks(
             entries = me.quad + eights + tile * TILE_KEYS
             last = simt.minimum(entries + skipped, jnp.maximum(position, 0))
             places = simt.where(entries < in_blocks, blocks * ratio + (entries & (ratio - 1)), last)
-            rows = (places + lax.div(token, tokens) * capacity) * key_heads + key_head
+            rows = (places + slot * capacity) * key_heads + key_head
             return fetch(cache_gmem, rows, column, pieces)
 
         def run_tile(lap: Array, carry: Carry) -> Carry:
@@ -99,12 +106,13 @@ def attend_blocks(
         log_weight = softmax.best + simt.apply(jnp.log, shares_sum)
         simt.store(weights_gmem, part, my_heads, log_weight[:, None], mask=real & ((me.warp | me.member) < 1))
 
-    def body(block: Array, positions_gmem: jax.Ref, *refs: Any) -> None:
+    def body(block: Array, slots_gmem: jax.Ref, positions_gmem: jax.Ref, *refs: Any) -> None:
         """One key head after another, so that its rows have the L2 cache to themselves."""
         part, head_tile = lax.rem(block, total * splits), lax.div(block, total * splits)
         position = jnp.minimum(positions_gmem[lax.div(part, splits)], capacity - 1)
+        slot = slot_of(slots_gmem, lax.div(part, splits * tokens))
         mine = (position < 0) | (position >= reach) if reach else True
-        pl.when(mine)(functools.partial(attend, part, head_tile, position, *refs))
+        pl.when(mine)(functools.partial(attend, part, head_tile, position, slot, *refs))
 
     operands = positions.ravel(), gates, as_matrix(queries), selected.reshape(total, top)
     shapes = ((total * splits * heads, width), jnp.bfloat16), ((total * splits, heads), jnp.float32)
@@ -112,7 +120,7 @@ def attend_blocks(
         "gather_blocks",
         key_heads * head_tiles * total * splits,
         body,
-        (*operands, as_matrix(keys), as_matrix(values)),
+        (slots, *operands, as_matrix(keys), as_matrix(values)),
         out=tuple(jax.ShapeDtypeStruct(*shape) for shape in shapes),
         scratch=(simt.shared(TILE_KEYS // 8, THREADS * 4, jnp.float32),),
     )
@@ -120,5 +128,5 @@ def attend_blocks(
     if splits > 1:
         out = combine_splits(out, log_weights, splits)
     if reach:
-        out = masked_gpu.attend_early(out, *operands, keys, values, reach)
+        out = masked_gpu.attend_early(out, *operands, keys, values, slots, reach)
     return out.reshape(queries.shape).astype(queries.dtype)

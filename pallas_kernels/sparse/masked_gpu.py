@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.matmul import Partial
-from pallas_kernels.rows import Int8Rows, Rows, decode
+from pallas_kernels.rows import Int8Rows, Rows, Slots, decode, read_span, slot_of
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
 from pallas_kernels.simt import THREADS, WARPS, Registers
 from pallas_kernels.sparse.softmax import NOTHING, Softmax
@@ -47,24 +47,32 @@ def _mark_seen(seen_smem: jax.Ref, selected_gmem: jax.Ref, tokens: Registers, po
 
 
 def attend_early(
-    out: Array, positions: Array, gates: Partial, queries: Rows, selected: Array, keys: Rows, values: Rows, end: int
+    out: Array,
+    positions: Array,
+    gates: Partial,
+    queries: Rows,
+    selected: Array,
+    keys: Rows,
+    values: Rows,
+    slots: Slots,
+    end: int,
 ) -> Array:
     """Fills in `out` for the tokens whose positions are below `end`. The first operands are `gather_gpu`'s."""
     if isinstance(keys, Int8Rows):  # rows go to shared memory as they are, and many blocks read each
-        keys, values = (decode(rows[:, :end], jnp.bfloat16) for rows in (keys, values))
-    (batch, capacity, key_heads, width), tokens = keys.shape, gates.shape[1]
+        (keys, values), slots = (decode(read_span(x, slots, 0, end), jnp.bfloat16) for x in (keys, values)), None
+    (_, capacity, key_heads, width), (batch, tokens, _) = keys.shape, gates.shape
     heads = queries.shape[0] // len(positions)
     group = heads // key_heads
     size = min(MAX_TILE_TOKENS, TILE_HEADS // group)
     tiles, sixty_fours, evens = pl.cdiv(tokens, size), np.arange(0, width, 64), np.arange(0, 8, 2)
 
-    def body(block: Array, positions_gmem: jax.Ref, gates: Partial, *refs: jax.Ref) -> None:
+    def body(block: Array, slots_gmem: jax.Ref, positions_gmem: jax.Ref, gates: Partial, *refs: jax.Ref) -> None:
         queries_gmem, selected_gmem, keys_gmem, values_gmem, out_gmem, seen_smem, keys_smem, values_smem = refs
         me, key_head, number = simt.thread(), lax.rem(block, key_heads), lax.div(block, key_heads)
         sequence, first = lax.rem(number, batch), (tiles - 1 - lax.div(number, batch)) * size  # the longest start first
         tile_tokens = [jnp.minimum(first + i, tokens - 1) + sequence * tokens for i in range(size)]
         places = [lax.select(p < end, p, jnp.int32(-1)) for p in (positions_gmem[t] for t in tile_tokens)]
-        last = functools.reduce(jnp.maximum, places)
+        last, slot = functools.reduce(jnp.maximum, places), slot_of(slots_gmem, sequence)
 
         def locate(row: Registers) -> tuple[Registers, Registers]:
             """Which of the tile's tokens, and which head."""
@@ -73,7 +81,7 @@ def attend_early(
         # Swizzles keep a piece within its 128 bytes, and give two neighbouring quads eight different banks.
         def stage(tile: Array | int) -> None:
             key, column, halves = 8 * me.warp + (me.quad >> 2), 8 * (me.id & 15), np.arange(0, width, 128)[:, None]
-            rows = (simt.minimum(key + evens + tile * TILE_KEYS, last) + sequence * capacity) * key_heads + key_head
+            rows = (simt.minimum(key + evens + tile * TILE_KEYS, last) + slot * capacity) * key_heads + key_head
             copies = (keys_gmem, keys_smem, 32 * (key & 1)), (values_gmem, values_smem, 16 * me.warp)
             for source, target, swizzle in copies:
                 place = tile & 1, key * width + (column ^ swizzle), halves + evens * width
@@ -134,6 +142,6 @@ def attend_early(
     out_ref = jax.new_ref(out)
     seen = simt.shared(size, pl.cdiv(end // RATIO, 8 * THREADS) * 8 * THREADS, jnp.bfloat16)
     scratch = seen, *[simt.shared(2, TILE_KEYS * width, jnp.bfloat16)] * 2
-    operands = positions, gates, queries, selected, as_matrix(keys), as_matrix(values), out_ref
+    operands = slots, positions, gates, queries, selected, as_matrix(keys), as_matrix(values), out_ref
     simt.run(simt.Job("mask_blocks", batch * tiles * key_heads, body, operands, scratch=scratch))
     return jax.freeze(out_ref)

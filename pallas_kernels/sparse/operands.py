@@ -20,10 +20,10 @@ class Inputs(NamedTuple):
 
 
 class Caches(NamedTuple):
-    ring: Float32[Array, "batch ratio_and_slack index_width"]  # raw keys: position p has row `p mod size`
-    keys: Rows  # [batch, blocks · ratio, key_heads, width]
+    ring: Float32[Array, "slots ratio_and_slack index_width"]  # raw keys: position p has row `p mod size`
+    keys: Rows  # [slots, blocks · ratio, key_heads, width]
     values: Rows
-    block_keys: Float[Array, "batch blocks index_width"]
+    block_keys: Float[Array, "slots blocks index_width"]
 
     @property
     def ratio(self) -> int:

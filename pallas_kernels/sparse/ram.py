@@ -1,6 +1,7 @@
 """Attention over keys and values that lie in RAM. The blocks that a step reads are first *staged* on the device.
 
-RAM is always complete, so nothing is ever written back. Block b can have only slot `b mod slots`.
+RAM is always complete, so nothing is ever written back. The device keeps some blocks in *frames*: block
+b can have only frame `b mod frames`.
 """
 
 import dataclasses
@@ -12,16 +13,17 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import Backend
 from pallas_kernels.matmul import Partial
+from pallas_kernels.rows import Slots, put_slots, take_slots
 from pallas_kernels.sparse import attend_blocks, masked_gpu, stage_blocks, store_rows
-from pallas_kernels.sparse.records import FROM_RAM, FROM_SLOT, NOT_WANTED, TO_SLOT, Pair
+from pallas_kernels.sparse.records import FROM_FRAME, FROM_RAM, NOT_WANTED, TO_FRAME, Pair
 
 
 class InRam(NamedTuple):
     """Stands for a layer's keys and values."""
 
-    address: Int32[Array, "batch 2"]  # of each sequence's records
-    owners: Int32[Array, "batch slots"]  # one more than each slot's block, so that 0 is none
-    slots: Pair  # [batch, slots · ratio, key_heads, width]
+    address: Int32[Array, "slots 2"]  # of each sequence's records
+    owners: Int32[Array, "slots frames"]  # one more than each frame's block, so that 0 is none
+    slots: Pair  # the frames: [slots, frames · ratio, key_heads, width]
 
 
 def in_ram_shapes(pair: Pair, *, slots: int, ratio: int) -> InRam:
@@ -33,17 +35,17 @@ def in_ram_shapes(pair: Pair, *, slots: int, ratio: int) -> InRam:
 
 @jax.vmap
 def _plan(
-    owners: Int32[Array, " slots"], wanted: Int32[Array, " entries"], first_written: Int32[Array, ""]
-) -> tuple[Int32[Array, " slots"], Int32[Array, " entries"]]:
-    """The new owners, and each entry's move. A slot that is read stays; any other goes to its last claimant.
+    owners: Int32[Array, " frames"], wanted: Int32[Array, " entries"], first_written: Int32[Array, ""]
+) -> tuple[Int32[Array, " frames"], Int32[Array, " entries"]]:
+    """The new owners, and each entry's move. A frame that is read stays; any other goes to its last claimant.
 
     Blocks from the one being written on are forgotten, which is all that lowering the position needs.
     """
-    owners, entries, slot = jnp.where(owners > first_written, 0, owners), jnp.arange(len(wanted)), wanted % len(owners)
-    found = owners[slot] == wanted + 1
+    owners, entries, frame = jnp.where(owners > first_written, 0, owners), jnp.arange(len(wanted)), wanted % len(owners)
+    found = owners[frame] == wanted + 1
     bids = jnp.where(wanted < 0, -1, jnp.where(found, len(wanted), entries))
-    best = jnp.full_like(owners, -1).at[slot].max(bids)
-    moves = jnp.select([wanted < 0, found, best[slot] == entries], [NOT_WANTED, FROM_SLOT, TO_SLOT], FROM_RAM)
+    best = jnp.full_like(owners, -1).at[frame].max(bids)
+    moves = jnp.select([wanted < 0, found, best[frame] == entries], [NOT_WANTED, FROM_FRAME, TO_FRAME], FROM_RAM)
     return jnp.where((best >= 0) & (best < len(wanted)), wanted[best] + 1, owners), moves
 
 
@@ -55,6 +57,7 @@ def attend_in_ram(
     selected: Int32[Array, "batch tokens top"],
     new: Pair,  # [batch, tokens, key_heads, width]
     cache: InRam,
+    slots: Slots = None,
     *,
     blocks: int,
     ratio: int,
@@ -63,13 +66,13 @@ def attend_in_ram(
     """Stores the new rows, and gives `attend_blocks` of all `blocks`, bit for bit. It stages at most so many."""
     options: Any = {"ratio": ratio, "backend": backend}
     (batch, tokens, top), steps, room = selected.shape, jnp.arange(selected.shape[1]), blocks * ratio - starts
-    address = store_rows(cache.address, new, starts, jnp.minimum(lengths, room), **options)
+    address = store_rows(cache.address, new, starts, jnp.minimum(lengths, room), slots, **options)
     positions = jnp.where(steps < lengths[:, None], jnp.minimum(starts[:, None] + steps, blocks * ratio - 1), -1)
 
     def stage(wanted: Array) -> tuple[Any, InRam]:
-        owners, moves = _plan(cache.owners, wanted, starts // ratio)
-        staged, slots = stage_blocks(address, cache.slots, wanted, moves, **options)
-        return staged, InRam(address, owners, slots)
+        owners, moves = _plan(take_slots(cache.owners, slots), wanted, starts // ratio)
+        staged, frames = stage_blocks(address, cache.slots, wanted, moves, slots, **options)
+        return staged, InRam(address, put_slots(cache.owners, slots, owners), frames)
 
     if tokens * (top + 1) > blocks or tokens >= masked_gpu.MIN_TOKENS:
         every = jnp.arange(blocks)

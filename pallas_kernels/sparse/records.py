@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int32
 
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, Slots, take_slots
 from pallas_kernels.simt.remote import words_at
 
-NOT_WANTED, FROM_SLOT, FROM_RAM, TO_SLOT = range(4)  # the last is from RAM too
+NOT_WANTED, FROM_FRAME, FROM_RAM, TO_FRAME = range(4)  # the last is from RAM too
 
 type Pair = tuple[Rows, Rows]  # keys and values
 
@@ -34,16 +34,17 @@ def views(address: Int32[np.ndarray, "2"], pair: Pair, ratio: int, blocks: int) 
     ]
 
 
-def store_rows(address: Array, new: Pair, starts: Array, lengths: Array, ratio: int) -> Array:
+def store_rows(address: Array, new: Pair, starts: Array, lengths: Array, slots: Slots, ratio: int) -> Array:
     def on_host(*operands: Any) -> np.ndarray:
-        address, new, starts, lengths = jax.tree.map(np.asarray, operands)
+        address, own, new, starts, lengths = jax.tree.map(np.asarray, operands)
         for b in np.flatnonzero(lengths > 0):
             block, row = np.divmod(starts[b] + np.arange(lengths[b]), ratio)
-            for view, x in zip(views(address[b], new, ratio, block[-1] + 1), jax.tree.leaves(new), strict=True):
+            for view, x in zip(views(own[b], new, ratio, block[-1] + 1), jax.tree.leaves(new), strict=True):
                 view[block, row] = x[b, : lengths[b]]
         return address
 
-    return jax.pure_callback(on_host, jax.ShapeDtypeStruct(address.shape, address.dtype), address, new, starts, lengths)
+    operands = address, take_slots(address, slots), new, starts, lengths
+    return jax.pure_callback(on_host, jax.ShapeDtypeStruct(address.shape, address.dtype), *operands)
 
 
 def read_blocks(address: Array, like: Pair, blocks: Int32[Array, "batch entries"], ratio: int) -> Pair:
@@ -62,12 +63,14 @@ def read_blocks(address: Array, like: Pair, blocks: Int32[Array, "batch entries"
     return jax.pure_callback(on_host, shapes, address, blocks)
 
 
-def stage_blocks(address: Array, slots: Pair, blocks: Array, moves: Array, ratio: int) -> tuple[Pair, Pair]:
-    batch, count = len(blocks), slots[0].shape[1] // ratio
-    sequences, slot = jnp.arange(batch)[:, None], blocks % count
-    by_block = jax.tree.map(lambda x: x.reshape(batch, count, ratio, *x.shape[2:]), slots)
-    fetched = read_blocks(address, slots, jnp.where(moves >= FROM_RAM, blocks, -1), ratio)
-    found, target = (moves == FROM_SLOT)[..., None, None, None], jnp.where(moves == TO_SLOT, slot, count)
-    staged = jax.tree.map(lambda held, x: jnp.where(found, held[sequences, slot], x), by_block, fetched)
+def stage_blocks(
+    address: Array, frames: Pair, blocks: Array, moves: Array, slots: Slots, ratio: int
+) -> tuple[Pair, Pair]:
+    count = frames[0].shape[1] // ratio
+    sequences, frame = (jnp.arange(len(blocks)) if slots is None else slots)[:, None], blocks % count
+    by_block = jax.tree.map(lambda x: x.reshape(len(x), count, ratio, *x.shape[2:]), frames)
+    fetched = read_blocks(take_slots(address, slots), frames, jnp.where(moves >= FROM_RAM, blocks, -1), ratio)
+    found, target = (moves == FROM_FRAME)[..., None, None, None], jnp.where(moves == TO_FRAME, frame, count)
+    staged = jax.tree.map(lambda held, x: jnp.where(found, held[sequences, frame], x), by_block, fetched)
     kept = jax.tree.map(lambda held, x: held.at[sequences, target].set(x, mode="drop"), by_block, fetched)
-    return jax.tree.map(lambda x: x.reshape(batch, -1, *x.shape[3:]), (staged, kept))
+    return jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), (staged, kept))

@@ -12,9 +12,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
+from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.simt import THREADS, Registers
 from pallas_kernels.simt.remote import load_remote, store_remote
-from pallas_kernels.sparse.records import FROM_RAM, FROM_SLOT, TO_SLOT, Pair, record_bounds
+from pallas_kernels.sparse.records import FROM_FRAME, FROM_RAM, TO_FRAME, Pair, record_bounds
 
 
 def _matrices(pair: Pair, rows: int) -> list[Array]:
@@ -47,15 +48,16 @@ def _store(refs: Sequence[Any], row: Array, record: Sequence[Registers]) -> None
         simt.store(ref, row, starts * (4 // ref.dtype.itemsize), values, mask=own)
 
 
-def store_rows(address: Array, new: Pair, starts: Array, lengths: Array, ratio: int) -> Array:
+def store_rows(address: Array, new: Pair, starts: Array, lengths: Array, slots: Slots, ratio: int) -> Array:
     (batch, tokens, *_), bounds = new[0].shape, record_bounds(new, ratio)
 
     def body(block: Array, address_gmem: jax.Ref, starts_gmem: jax.Ref, lengths_gmem: jax.Ref, *refs: Any) -> None:
-        (new_gmem, out_gmem), sequence, step = refs, lax.div(block, tokens), lax.rem(block, tokens)
-        base, position = (address_gmem[sequence, 0], address_gmem[sequence, 1]), starts_gmem[sequence] + step
+        (slots_gmem, new_gmem, out_gmem), sequence, step = refs, lax.div(block, tokens), lax.rem(block, tokens)
+        slot, every = slot_of(slots_gmem, sequence), simt.thread().id + np.arange(0, len(address), THREADS)
+        base, position = (address_gmem[slot, 0], address_gmem[slot, 1]), starts_gmem[sequence] + step
         length, rows = lengths_gmem[sequence], [_load(ref, block) for ref in new_gmem]
-        first = (simt.thread().id + step).equals(0)
-        simt.store(out_gmem, sequence, 0, simt.stack([simt.full((), word) for word in base]), mask=first)
+        addresses = simt.load(address_gmem, simt.minimum(every, len(address) - 1), 0, width=2)
+        simt.store(out_gmem, every, 0, addresses, mask=(every < len(address)) & (block == 0))
 
         @pl.when(step < length)
         def _() -> None:
@@ -63,33 +65,35 @@ def store_rows(address: Array, new: Pair, starts: Array, lengths: Array, ratio: 
                 (columns, own), offset = _runs(ref), bound + lax.rem(position, ratio) * _words(ref)
                 store_remote(base, bounds[-1], lax.div(position, ratio), columns + offset, words, mask=own)
 
-    operands, out = (address, starts, lengths, _matrices(new, 1)), jax.ShapeDtypeStruct(address.shape, address.dtype)
+    operands, out = (address, starts, lengths, slots, _matrices(new, 1)), jax.ShapeDtypeStruct(address.shape, jnp.int32)
     return simt.run(simt.Job("store_rows", batch * tokens, body, operands, (out,)))[0][0]
 
 
-def stage_blocks(address: Array, slots: Pair, blocks: Array, moves: Array, ratio: int) -> tuple[Pair, Pair]:
-    (batch, entries), count, bounds = blocks.shape, slots[0].shape[1] // ratio, record_bounds(slots, ratio)
+def stage_blocks(
+    address: Array, frames: Pair, blocks: Array, moves: Array, slots: Slots, ratio: int
+) -> tuple[Pair, Pair]:
+    entries, count, bounds = blocks.shape[1], frames[0].shape[1] // ratio, record_bounds(frames, ratio)
 
     def body(entry: Array, address_gmem: jax.Ref, blocks_gmem: jax.Ref, moves_gmem: jax.Ref, *refs: Any) -> None:
-        (slots_gmem, *staged_gmem), sequence = refs, lax.div(entry, entries)
-        base, block = (address_gmem[sequence, 0], address_gmem[sequence, 1]), blocks_gmem[entry]
-        move, slot = moves_gmem[entry], lax.rem(block, count) + sequence * count
-        pl.when(move == FROM_SLOT)(lambda: _store(staged_gmem, entry, [_load(ref, slot) for ref in slots_gmem]))
+        slots_gmem, frames_gmem, *staged_gmem = refs
+        slot = slot_of(slots_gmem, lax.div(entry, entries))
+        base, block = (address_gmem[slot, 0], address_gmem[slot, 1]), blocks_gmem[entry]
+        move, frame = moves_gmem[entry], lax.rem(block, count) + slot * count
+        pl.when(move == FROM_FRAME)(lambda: _store(staged_gmem, entry, [_load(ref, frame) for ref in frames_gmem]))
 
         @pl.when(move >= FROM_RAM)
         def _() -> None:
-            columns = (_runs(ref)[0] + bound for ref, bound in zip(slots_gmem, bounds, strict=False))
+            columns = (_runs(ref)[0] + bound for ref, bound in zip(frames_gmem, bounds, strict=False))
             record = [load_remote(base, bounds[-1], block, own) for own in columns]
             _store(staged_gmem, entry, record)
-            pl.when(move == TO_SLOT)(functools.partial(_store, slots_gmem, slot, record))
+            pl.when(move == TO_FRAME)(functools.partial(_store, frames_gmem, frame, record))
 
-    def as_pair(matrices: Sequence[Array]) -> Pair:
-        pair = jax.tree.unflatten(jax.tree.structure(slots), matrices)
-        return jax.tree.map(lambda x, like: x.reshape(batch, -1, *like.shape[2:]), pair, slots)
+    def as_pair(matrices: Sequence[Array], sequences: int) -> Pair:
+        pair = jax.tree.unflatten(jax.tree.structure(frames), matrices)
+        return jax.tree.map(lambda x, like: x.reshape(sequences, -1, *like.shape[2:]), pair, frames)
 
-    held = [jax.new_ref(x) for x in _matrices(slots, ratio)]
+    held = [jax.new_ref(x) for x in _matrices(frames, ratio)]
     out = tuple(jax.ShapeDtypeStruct((blocks.size, ref.shape[1]), ref.dtype) for ref in held)
-    [staged] = simt.run(
-        simt.Job("stage_blocks", blocks.size, body, (address, blocks.ravel(), moves.ravel(), held), out)
-    )
-    return as_pair(staged), as_pair([jax.freeze(ref) for ref in held])
+    operands = address, blocks.ravel(), moves.ravel(), slots, held
+    [staged] = simt.run(simt.Job("stage_blocks", blocks.size, body, operands, out))
+    return as_pair(staged, len(blocks)), as_pair([jax.freeze(ref) for ref in held], len(address))

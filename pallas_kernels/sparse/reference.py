@@ -5,7 +5,7 @@ from jax import Array, lax
 from pallas_kernels.indexer.reference import score_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.norm import inverse_rms
-from pallas_kernels.rows import Rows, decode, write
+from pallas_kernels.rows import Rows, Slots, decode, slot_of, take_slots, write
 from pallas_kernels.sparse.operands import Caches, Inputs, Updated
 
 # Each token gathers its own keys and values. So a chunk's tokens take this many turns, of at least so many each.
@@ -26,6 +26,7 @@ def update_blocks(
     starts: Array,
     lengths: Array,
     origins: Array | None,
+    slots: Slots,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
@@ -41,29 +42,37 @@ def update_blocks(
 
     blocks = first // ratio + jnp.arange(-(-tokens // ratio))  # those that the chunk may complete
     members = (blocks[..., None] * ratio + jnp.arange(ratio)).reshape(batch, -1, 1)
-    earlier = jnp.take_along_axis(caches.ring, members % size, axis=1, mode="clip")
+    earlier = jnp.take_along_axis(take_slots(caches.ring, slots), members % size, axis=1, mode="clip")
     own = jnp.take_along_axis(raw, jnp.maximum(members - first[..., None], 0), axis=1, mode="clip")
     means = jnp.where(members < first[..., None], earlier, own).reshape(batch, -1, ratio, index_width).mean(2)
     pooled, places = turned(means, inputs.raw_keys.gain, blocks * ratio), jnp.where(positions < end, positions, -1)
-    places = places if origins is None else places - origins[:, None]
+    where = (slots, places) if origins is None else (None, places - origins[:, None])
+    in_ring = jnp.where((positions < end) & (positions >= end - size), positions % size, -1)
     return Updated(
         turned(heads(inputs.queries.x, 2 * width)[..., :width], inputs.queries.gain).astype(caches.block_keys.dtype),
         turned(heads(inputs.index_queries.x, index_width), inputs.index_queries.gain).astype(caches.block_keys.dtype),
         Caches(
-            write(caches.ring, jnp.where((positions < end) & (positions >= end - size), positions % size, -1), raw),
-            write(caches.keys, places, turned(heads(inputs.keys.x, width), inputs.keys.gain)),
-            write(caches.values, places, heads(inputs.values, width)),
-            write(caches.block_keys, jnp.where((blocks + 1) * ratio <= end, blocks, -1), pooled),
+            write(caches.ring, slots, in_ring, raw),
+            write(caches.keys, *where, turned(heads(inputs.keys.x, width), inputs.keys.gain)),
+            write(caches.values, *where, heads(inputs.values, width)),
+            write(caches.block_keys, slots, jnp.where((blocks + 1) * ratio <= end, blocks, -1), pooled),
         ),
     )
 
 
-def score_blocks(queries: Array, counts: Array, rows: Array) -> Array:
-    return score_rows(queries, counts, Partial.of(jnp.ones(queries.shape[:-1])), rows, counts, frequencies=())
+def score_blocks(queries: Array, counts: Array, rows: Array, slots: Slots) -> Array:
+    return score_rows(queries, counts, Partial.of(jnp.ones(queries.shape[:-1])), rows, counts, slots, frequencies=())
 
 
 def attend_blocks(
-    queries: Array, gates: Partial, positions: Array, selected: Array, keys: Rows, values: Rows, ratio: int
+    queries: Array,
+    gates: Partial,
+    positions: Array,
+    selected: Array,
+    keys: Rows,
+    values: Rows,
+    slots: Slots,
+    ratio: int,
 ) -> Array:
     (batch, tokens, heads, width), complete = queries.shape, (positions[..., None] + 1) // ratio
     blocks = jnp.concatenate([jnp.where(jnp.arange(selected.shape[2]) < complete, selected, -1), complete], -1)
@@ -75,8 +84,8 @@ def attend_blocks(
         b, t = jnp.divmod(index, tokens)
         places = (blocks[b, t, :, None] * ratio + jnp.arange(ratio)).ravel()
         seen = (places >= 0) & (places <= positions[b, t])
-        places = jnp.where(seen, places, 0)
-        k, v = (jnp.where(seen[:, None, None], decode(rows[b, places], queries.dtype), 0) for rows in (keys, values))
+        where = slot_of(slots, b), jnp.where(seen, places, 0)
+        k, v = (jnp.where(seen[:, None, None], decode(rows[where], queries.dtype), 0) for rows in (keys, values))
         scores = product("hgw,shw->hgs", queries[b, t].reshape(k.shape[1], -1, width), k) * width**-0.5
         return product("hgs,shw->hgw", jax.nn.softmax(jnp.where(seen, scores, NOTHING)), v)
 

@@ -19,6 +19,7 @@ from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.caches import Normed
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rotary.gpu import turn_table
+from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.rows.gpu import store_runs
 from pallas_kernels.simt import WARPS, Registers
 from pallas_kernels.sparse.operands import Caches, Inputs, Updated
@@ -73,26 +74,28 @@ def _heads(name: str, x: Partial, gain: Any, table: Array, epsilon: float, *, st
     return simt.Job(name, pl.cdiv(x.tokens * heads, WARPS), body, operands, () if is_cache else (target,))
 
 
-def _pool(raw: Normed, refs: Caches, ratio: int, bounds: tuple[Array, Array], table: Array, epsilon: float) -> simt.Job:
-    batch, tokens, width = raw.x.shape
-    size, capacity, most = refs.ring.shape[0] // batch, refs.block_keys.shape[0] // batch, pl.cdiv(tokens, ratio)
+def _pool(raw: Normed, refs: Caches, like: Caches, where: tuple[Any, ...], table: Array, epsilon: float) -> simt.Job:
+    """`where` is the starts, lengths and slots."""
+    (batch, tokens, width), ratio = raw.x.shape, like.ratio
+    size, capacity, most = like.ring.shape[1], like.block_keys.shape[1], pl.cdiv(tokens, ratio)
     tiles = pl.cdiv(most, WARPS)
 
     def body(block: Array, raw: Normed, ring_gmem: jax.Ref, out_gmem: jax.Ref, *refs: jax.Ref) -> None:
-        starts_gmem, lengths_gmem, table_gmem = refs
+        starts_gmem, lengths_gmem, slots_gmem, table_gmem = refs
         me, sequence, tile, columns = simt.thread(), lax.div(block, tiles), lax.rem(block, tiles), _columns(width)
         start, length, number = starts_gmem[sequence], lengths_gmem[sequence], me.warp + tile * WARPS
+        slot = slot_of(slots_gmem, sequence)
         steps = (number * ratio + np.arange(ratio) - lax.rem(start, ratio))[:, None]  # of its members, in the chunk
 
         def projected(steps: Registers, columns: Registers) -> Registers:
             token = simt.maximum(simt.minimum(steps, tokens - 1), 0) + sequence * tokens
             return raw.x.load(token, columns, width=RUN)
 
-        def slots(steps: Registers) -> Registers:
-            return _remainder(steps + start, size) + sequence * size
+        def in_ring(steps: Registers) -> Registers:
+            return _remainder(steps + start, size) + slot * size
 
         def mean(columns: Registers) -> Registers:
-            earlier = simt.load(ring_gmem, slots(steps), columns, width=RUN, used=lambda: steps < 0)
+            earlier = simt.load(ring_gmem, in_ring(steps), columns, width=RUN, used=lambda: steps < 0)
             return simt.where((steps < 0)[..., None], earlier, projected(steps, columns)).sum(0) * (1 / ratio)
 
         back = (me.warp + np.arange(0, min(tokens, size), WARPS))[:, None]
@@ -100,11 +103,11 @@ def _pool(raw: Normed, refs: Caches, ratio: int, bounds: tuple[Array, Array], ta
         last, index = projected(last_steps, columns), number + lax.div(start, ratio)
         row = _turned(mean, raw.gain, table_gmem, simt.minimum(number, most - 1) + sequence * most, epsilon)
         complete = (steps[-1, 0] < length) & (index < capacity)
-        simt.store(out_gmem, index + sequence * capacity, columns, row, mask=complete)
+        simt.store(out_gmem, index + slot * capacity, columns, row, mask=complete)
         simt.barrier()  # the ring has been read
-        simt.store(ring_gmem, slots(last_steps), columns, last, mask=(last_steps >= 0) & (back < size) & (tile == 0))
+        simt.store(ring_gmem, in_ring(last_steps), columns, last, mask=(last_steps >= 0) & (back < size) & (tile == 0))
 
-    operands = raw._replace(gain=raw.gain[None]), refs.ring, refs.block_keys, *bounds, table
+    operands = raw._replace(gain=raw.gain[None]), refs.ring, refs.block_keys, *where, table
     return simt.Job("pool", batch * tiles, body, operands)
 
 
@@ -114,6 +117,7 @@ def update_blocks(
     starts: Array,
     lengths: Array,
     origins: Array | None,
+    slots: Slots,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
@@ -124,7 +128,8 @@ def update_blocks(
     positions = first + np.arange(tokens)
     places, begin = (x if origins is None else x - origins[:, None] for x in (positions, first))
     real = places < jnp.minimum(begin + lengths[:, None], capacity)
-    rows = jnp.where(real, places + capacity * np.arange(batch)[:, None], -1).reshape(1, -1)
+    sequences = slots if slots is not None and origins is None else np.arange(batch)
+    rows = jnp.where(real, places + capacity * sequences[:, None], -1).reshape(1, -1)
     block_table = turn_table(first - first % ratio + np.arange(0, tokens, ratio), frequencies)
     heads = functools.partial(_heads, table=turn_table(positions, frequencies), epsilon=epsilon)
     refs = jax.tree.map(lambda x: jax.new_ref(x.reshape(-1, x.shape[-1])), caches)
@@ -134,7 +139,7 @@ def update_blocks(
         return heads(name, *normed, stride=stride, target=jax.ShapeDtypeStruct(shape, caches.block_keys.dtype))
 
     *_, (index_queries,), (turned,) = simt.run(
-        _pool(inputs.raw_keys, refs, ratio, (starts, lengths), block_table, epsilon),
+        _pool(inputs.raw_keys, refs, caches, (starts, lengths, slots), block_table, epsilon),
         heads("keys", *inputs.keys, stride=width, target=(refs.keys, rows)),
         heads("values", inputs.values, None, stride=width, target=(refs.values, rows)),
         queries("index", inputs.index_queries, index_width),

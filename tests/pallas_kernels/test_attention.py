@@ -3,7 +3,7 @@ import pytest
 
 from pallas_kernels.attention import windowed_attention
 from pallas_kernels.attention.gpu import ENOUGH_BLOCKS, TILE_HEADS, TILE_KEYS
-from tests.kernel_cases import BATCHES, FREQUENCIES, LARGE, assert_near, in_8_bits, normal, on_kernels
+from tests.kernel_cases import BATCHES, FREQUENCIES, LARGE, assert_near, in_8_bits, in_slots, normal, on_kernels
 
 WINDOW, CAPACITY = TILE_KEYS + 8, 2 * TILE_KEYS + 3
 RING = WINDOW + 8
@@ -33,6 +33,10 @@ def check(positions, row_counts, *, heads, width, top=None, int8=False, large=Fa
     args = (queries, sinks, recent, positions, in_8_bits(rng, rows) if int8 else rows, row_counts, selected)
     options = {"window": WINDOW, "frequencies": FREQUENCIES, "epsilon": 1e-6}
     expected = windowed_attention(*args, **options, backend="reference")
+    if top or large:  # prefill's ring is in order, and decode's is in slots like the rows
+        rows, slots = in_slots(args[4])
+        recent, recent_slots = in_slots(recent) if tokens == 1 else (recent, None)
+        args = queries, sinks, recent, positions, rows, row_counts, selected, recent_slots, slots
     actual = on_kernels(windowed_attention, *args, **options)
     assert_near(actual / units, expected / units, TOLERANCE)
     if (padding := (positions < 0) & (row_counts == 0)).any():

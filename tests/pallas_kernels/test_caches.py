@@ -3,11 +3,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.caches import SLACK, Compression, Normed, update_caches
+from pallas_kernels.caches import SLACK, Compression, Normed, Updated, update_caches
 from pallas_kernels.caches.gpu import RUN
 from pallas_kernels.rows import BLOCK
 from pallas_kernels.simt import THREADS
-from tests.kernel_cases import BATCHES, FREQUENCIES, LARGE, assert_near, in_8_bits, in_parts, normal, on_kernels
+from tests.kernel_cases import (
+    BATCHES,
+    FREQUENCIES,
+    LARGE,
+    assert_near,
+    in_8_bits,
+    in_parts,
+    in_slots,
+    normal,
+    on_kernels,
+    out_of_slots,
+)
 
 WINDOW, CONTEXT, PASS = 24, 384, RUN * THREADS
 
@@ -39,7 +50,13 @@ def test_kernel_matches_reference_and_writes_nothing_else(tokens, ratio, groups,
     key, window = Normed(projected(width), normal(rng, width)), normal(rng, batch, WINDOW + SLACK, width)
     args, options = (latent, key, window, [compression], positions), {"frequencies": FREQUENCIES, "epsilon": 1e-6}
 
-    actual, expected = on_kernels(update_caches, *args, **options), update_caches(*args, **options, backend="reference")
+    expected = update_caches(*args, **options, backend="reference")
+    (window, tail, rows), slots = in_slots((window, *state))
+    actual = on_kernels(
+        update_caches, latent, key, window, [compression._replace(tail=tail, rows=rows)], positions, slots, **options
+    )
+    window, keys, compressed = out_of_slots((actual.window, actual.keys, actual.compressed))
+    actual = Updated(actual.latent, window, keys, None, compressed)
     if int8:
         (_, got), (_, want) = actual.compressed.pop(), expected.compressed.pop()
         np.testing.assert_array_equal(got.scales, want.scales)

@@ -9,14 +9,19 @@ from pallas_kernels.contracts import CONTRACTS
 from pallas_kernels.contracts.errors import LEAST_RUN
 from pallas_kernels.delta import FEW_TOKENS, Inputs, Parameters, gated_delta, recurrence_shapes
 from pallas_kernels.delta.spans_gpu import SPAN
-from tests.kernel_cases import in_parts, normal, on_kernels
+from tests.kernel_cases import in_parts, in_slots, normal, on_kernels, out_of_slots
 
 FLOAT32 = 1e-4  # with the card's approximate exp and reciprocal, which a head's norm can magnify
 BFLOAT16 = 0.02  # a value is rounded five times on its way, by up to 0.4% each
 LONG = 2 * SPAN + 1
 OPTIONS = {"epsilon": 1e-6, "dtype": jnp.float32}
 on_reference = functools.partial(gated_delta, **OPTIONS, backend="reference")
-on_gpu = functools.partial(on_kernels, gated_delta, **OPTIONS)
+
+
+def on_gpu(inputs, parameters, state, starts, lengths):
+    state, slots = in_slots(state)
+    out, state = on_kernels(gated_delta, inputs, parameters, state, starts, lengths, slots, **OPTIONS)
+    return out, out_of_slots(state)
 
 
 class Layer:

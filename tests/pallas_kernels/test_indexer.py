@@ -6,7 +6,7 @@ from pallas_kernels.indexer import MIN_TOKENS_AT_ONCE, SCORES_PER_TOKEN, score_r
 from pallas_kernels.indexer.gpu import TILE_ROWS
 from pallas_kernels.indexer.top_gpu import RUNS, SPAN
 from pallas_kernels.simt import THREADS
-from tests.kernel_cases import BATCHES, FREQUENCIES, assert_near, in_8_bits, in_parts, normal, on_kernels
+from tests.kernel_cases import BATCHES, FREQUENCIES, assert_near, in_8_bits, in_parts, in_slots, normal, on_kernels
 
 SHORT = THREADS * RUNS[0]  # the most rows for the shortest run
 
@@ -29,6 +29,8 @@ def test_scores(heads, last_position, tolerance, int8):
     args = queries, positions, weights, rows, counts
     visible = np.arange(capacity) < counts[..., None]
     expected = score_rows(*args, frequencies=FREQUENCIES, backend="reference")
+    rows, slots = in_slots(rows)
+    args = queries, positions, weights, rows, counts, slots
     assert_near(on_kernels(score_rows, *args, frequencies=FREQUENCIES)[visible], expected[visible], tolerance)
 
 
@@ -68,14 +70,19 @@ def test_a_batch_with_empty_rows(batch):
 
 
 def test_tokens_that_take_turns_select_the_same_rows():
-    rng, shape, capacity = np.random.default_rng(0), (2, MIN_TOKENS_AT_ONCE + 1), 2 * SCORES_PER_TOKEN
-    counts, options = rng.integers(4, 99, shape, np.int32), {"frequencies": FREQUENCIES[:4], "backend": "reference"}
+    """And so do the spans in which the reference reads a slot, of which the last overlaps the one before."""
+    rng, shape, capacity = np.random.default_rng(0), (2, MIN_TOKENS_AT_ONCE + 1), 2 * SCORES_PER_TOKEN + 5
+    counts, options = (
+        rng.integers(4, capacity + 1, shape, np.int32),
+        {"frequencies": FREQUENCIES[:4], "backend": "reference"},
+    )
     args = (
         normal(rng, *shape, 2, 8),
-        4 * counts,
+        counts % 400,
         in_parts(normal(rng, *shape, 2)),
         normal(rng, 2, capacity, 8),
         counts,
     )
     expected = top_rows(score_rows(*args, **options), counts, top=4, backend="reference")
-    np.testing.assert_array_equal(select_rows(*args, top=4, **options), expected)
+    rows, slots = in_slots(args[3])
+    np.testing.assert_array_equal(select_rows(*args[:3], rows, counts, slots, top=4, **options), expected)

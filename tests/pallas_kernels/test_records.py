@@ -11,8 +11,8 @@ from pallas_kernels.matmul import Partial
 from pallas_kernels.simt.remote import address_of
 from pallas_kernels.sparse import attend_blocks, stage_blocks, store_rows
 from pallas_kernels.sparse.ram import InRam, _plan, attend_in_ram
-from pallas_kernels.sparse.records import FROM_RAM, FROM_SLOT, NOT_WANTED, TO_SLOT, record_bounds, views
-from tests.kernel_cases import in_8_bits, normal, on_kernels
+from pallas_kernels.sparse.records import FROM_FRAME, FROM_RAM, NOT_WANTED, TO_FRAME, record_bounds, views
+from tests.kernel_cases import in_8_bits, in_slots, normal, on_kernels, out_of_slots
 
 BLOCKS = 12
 both_types = pytest.mark.parametrize("kv", ["int8", "bfloat16"])
@@ -69,7 +69,7 @@ def test_stage_takes_each_block_from_where_it_is_told(kv):
     whole, slots = random_pair(rng, kv, 4 * BLOCKS), random_pair(rng, kv, 4 * 3)
     _alive, address, _ = in_ram(whole)
     blocks = np.int32([[0, 3, 11, -1], [4, 0, 8, 11]])
-    moves = np.int32([[FROM_SLOT, FROM_RAM, TO_SLOT, NOT_WANTED], [FROM_SLOT, TO_SLOT, FROM_RAM, FROM_SLOT]])
+    moves = np.int32([[FROM_FRAME, FROM_RAM, TO_FRAME, NOT_WANTED], [FROM_FRAME, TO_FRAME, FROM_RAM, FROM_FRAME]])
     staged, kept = on_kernels(stage_blocks, address, slots, blocks, moves, ratio=4)
     for arrays in zip(*map(jax.tree.leaves, (whole, slots, staged, kept)), strict=True):
         ram, before, got, after = (np.array(x).reshape(2, -1, 4 * x.shape[2] * x.shape[3]) for x in arrays)
@@ -84,19 +84,19 @@ def test_stage_takes_each_block_from_where_it_is_told(kv):
         assert [error(staged), error((staged[0], wrong))] == [0, 1]
 
 
-def test_a_slot_that_is_read_stays_and_one_that_is_written_is_forgotten():
+def test_a_frame_that_is_read_stays_and_one_that_is_written_is_forgotten():
     owners, wanted = np.int32([[5, 2, 11, 4]]), np.int32([[4, 8, 5, 9, 9, 10, -1]])
     owners, moves = jax.jit(_plan)(owners, wanted, np.int32([10]))
-    assert moves.tolist() == [[FROM_SLOT, FROM_RAM, FROM_RAM, FROM_RAM, TO_SLOT, TO_SLOT, NOT_WANTED]]
+    assert moves.tolist() == [[FROM_FRAME, FROM_RAM, FROM_RAM, FROM_RAM, TO_FRAME, TO_FRAME, NOT_WANTED]]
     assert owners.tolist() == [[5, 10, 11, 4]]
 
 
 def test_attention_on_the_kernels_is_the_same_bit_for_bit():
-    """One sequence has fewer blocks than it may select. The second step rewrites a block that has a slot."""
+    """One sequence has fewer blocks than it may select. The second step rewrites a block that has a frame."""
     rng, starts, lengths = np.random.default_rng(0), np.int32([42, 2]), np.int32([3, 2])
     whole, positions = random_pair(rng, "int8", 4 * BLOCKS), np.int32([[42, 43, 44], [2, 3, -1]])
     _alive, address, _ = in_ram(whole)
-    cache = InRam(address, np.zeros((2, 5), np.int32), random_pair(rng, "int8", 4 * 5))
+    cache, slots = in_slots(InRam(address, np.zeros((2, 5), np.int32), random_pair(rng, "int8", 4 * 5)))
     queries, gates = normal(rng, 2, 3, 4, 256).astype(jnp.bfloat16), Partial.of(normal(rng, 2, 3, 4 * 512))
     selected = np.int32([[[1, 6], [1, 10], [3, 10]], [[2**31 - 1, -7], [0, 2**31 - 1], [-1, -1]]])
     attend = jax.jit(attend_in_ram, static_argnames=("blocks", "ratio", "backend"))
@@ -104,7 +104,9 @@ def test_attention_on_the_kernels_is_the_same_bit_for_bit():
         new = random_pair(rng, "int8", 3)
         for target, x in zip(jax.tree.leaves(whole), jax.tree.leaves(new), strict=True):
             target[0, 42:45], target[1, 2:4] = x[0], x[1, :2]
-        got, cache = on_kernels(attend, queries, gates, starts, lengths, selected, new, cache, blocks=BLOCKS, ratio=4)
+        got, cache = on_kernels(
+            attend, queries, gates, starts, lengths, selected, new, cache, slots, blocks=BLOCKS, ratio=4
+        )
         want = on_kernels(attend_blocks, queries, gates, positions, selected, *whole, ratio=4)
         assert_same(np.asarray(got)[positions >= 0], np.asarray(want)[positions >= 0])
-    assert cache.owners.tolist() == [[11, 12, 0, 4, 0], [1, 0, 0, 0, 0]]
+    assert out_of_slots(cache).owners.tolist() == [[11, 12, 0, 4, 0], [1, 0, 0, 0, 0]]

@@ -8,13 +8,19 @@ from pallas_kernels.caches import SLACK, Normed
 from pallas_kernels.rows import decode
 from pallas_kernels.sparse import Caches, Inputs, attend_blocks, gather_gpu, masked_gpu, score_blocks, update_blocks
 from pallas_kernels.sparse.scores_gpu import WARP_ROWS
-from tests.kernel_cases import FREQUENCIES, assert_near, in_8_bits, in_parts, normal, on_kernels
+from tests.kernel_cases import FREQUENCIES, assert_near, in_8_bits, in_parts, in_slots, normal, on_kernels, out_of_slots
 
 OPTIONS = {"frequencies": FREQUENCIES, "epsilon": 1e-6}
 
 
-def on_reference(operation, *args, **options):
-    return operation(*args, **options, backend="reference")
+def update_in_slots(inputs, caches, starts, lengths, **options):
+    caches, slots = in_slots(caches)
+    updated = on_kernels(update_blocks, inputs, caches, starts, lengths, slots=slots, **options)
+    return updated._replace(caches=out_of_slots(updated.caches))
+
+
+def update_on_reference(*args, **options):
+    return update_blocks(*args, **options, backend="reference")
 
 
 def halves(rng, *shape):
@@ -46,7 +52,7 @@ def test_update(tokens, width, int8, starts, lengths):
     x, gains, caches = random_update(rng, len(starts), tokens, width, 10, int8)
     x[~(real := np.arange(tokens) < lengths[:, None])] = np.nan
     args = inputs_of(x, gains), caches, starts, lengths
-    got, want = on_kernels(update_blocks, *args, **OPTIONS), update_blocks(*args, **OPTIONS, backend="reference")
+    got, want = update_in_slots(*args, **OPTIONS), update_on_reference(*args, **OPTIONS)
     for actual, expected in zip(got[:2], want[:2], strict=True):
         assert_near(np.asarray(actual)[real], np.asarray(expected)[real], 1e-4)
     for name, actual, expected in zip(Caches._fields, got.caches, want.caches, strict=True):
@@ -62,12 +68,12 @@ def test_update_can_write_a_chunk_to_rows_of_its_own():
         keys, values = jax.tree.map(lambda y: np.asarray(y)[np.arange(6), starts][:, None], caches[1:3])
         return caches._replace(keys=keys, values=values)
 
-    want = on_kernels(update_blocks, inputs_of(x, gains), caches, starts, lengths, **OPTIONS).caches
+    want = update_in_slots(inputs_of(x, gains), caches, starts, lengths, **OPTIONS).caches
     got = on_kernels(update_blocks, inputs_of(x, gains), own_rows(caches), starts, lengths, starts, **OPTIONS).caches
     jax.tree.map(np.testing.assert_array_equal, got, own_rows(want))
 
 
-@pytest.mark.parametrize("run", [on_kernels, on_reference])
+@pytest.mark.parametrize("run", [update_in_slots, update_on_reference])
 def test_lowering_the_position_undoes_tokens_exactly(run):
     """The first sequence never sees a draft. The second's steps are filled with them, from every place in a block.
 
@@ -79,7 +85,7 @@ def test_lowering_the_position_undoes_tokens_exactly(run):
     for kept in [1, 1, 1, 1, 3, 8, 2, 1, 6]:
         args = inputs_of(np.tile(normal(rng, *x.shape), (3, 1, 1)), gains), caches
         args += np.int32([start, start, 0]), np.int32([kept, MAX_ROLLBACK + 1, 0])
-        caches, start = jax.tree.map(np.asarray, run(update_blocks, *args, **OPTIONS).caches), start + kept
+        caches, start = jax.tree.map(np.asarray, run(*args, **OPTIONS).caches), start + kept
         for rows, count in zip(caches[1:], (start, start, start // 4), strict=True):
             np.testing.assert_array_equal(rows[1, :count], rows[0, :count])
 
@@ -90,7 +96,7 @@ def test_scores(tokens, heads, capacity):
     counts = np.stack([np.resize([WARP_ROWS + 1, 0, 1], tokens), capacity - np.arange(tokens)]).astype(np.int32)
     queries, rows = halves(rng, 2, tokens, heads, 128), halves(rng, 2, capacity, 128)
     queries[counts == 0] = rows[0, WARP_ROWS + 1 :] = np.nan
-    got, visible = on_kernels(score_blocks, queries, counts, rows), np.arange(capacity) < counts[..., None]
+    got, visible = on_kernels(score_blocks, queries, counts, *in_slots(rows)), np.arange(capacity) < counts[..., None]
     want = score_blocks(queries, counts, rows, backend="reference")
     assert_near(np.asarray(got)[visible], np.asarray(want)[visible], 1e-5)  # only the order of sums differs
 
@@ -120,8 +126,9 @@ def test_attention(monkeypatch, heads, width, int8, ratio, blocks, reach, positi
     rows = [in_8_bits(rng, x) if int8 else x.astype(jnp.bfloat16) for x in rows]
     queries, gates = halves(rng, *shape, heads, width), normal(rng, *shape, 2 * heads * width)
     queries[positions < 0] = gates[positions < 0] = np.nan
-    args = queries, in_parts(gates), positions, selected, *rows
-    got, want = on_kernels(attend_blocks, *args, ratio=ratio), attend_blocks(*args, ratio=ratio, backend="reference")
+    args, (spread, slots) = (queries, in_parts(gates), positions, selected), in_slots(rows)
+    got = on_kernels(attend_blocks, *args, *spread, slots, ratio=ratio)
+    want = attend_blocks(*args, *rows, ratio=ratio, backend="reference")
     # Both round to bfloat16, by up to 0.4% of values that reach 8 times a token's RMS.
     for actual, expected in zip(np.asarray(got)[positions >= 0], np.asarray(want)[positions >= 0], strict=True):
         assert_near(actual, expected, 0.065)

@@ -27,7 +27,7 @@ _OFF_BY_ONE = {
     "attention/gpu.py": [
         ("window one too long", "attention wraps", "position + 1, window)", "position + 1, window + 1)"),
         ("one key too many", "attention", "+ first < count", "+ first <= count"),
-        ("ring wraps early", "attention", "index > slot", "index >= slot"),
+        ("ring wraps early", "attention", "index > newest", "index >= newest"),
         ("tile of one row lost", "attention", "row_count + TILE_KEYS - 1", "row_count + TILE_KEYS - 2"),
         ("one head too many", "attention", "wanted_heads < heads", "wanted_heads <= heads"),
         ("combine: one run too many", "attention wraps", "mask=wanted < width", "mask=wanted <= width"),
@@ -36,7 +36,7 @@ _OFF_BY_ONE = {
         ("norm: one run too many", "caches", "RUN), wanted < width", "RUN), wanted <= width"),
         ("key: position 0 lost", "caches [8-4", "pl.when(position >= 0)(", "pl.when(position > 0)("),
         ("compress: member at 0 lost", "caches", "back <= position", "back < position"),
-        ("compress: ring wraps early", "caches", "back > slot", "back >= slot"),
+        ("compress: ring wraps early", "caches", "back > newest", "back >= newest"),
         ("compress: one row too many", "caches", "position < capacity * ratio", "position < (capacity + 1) * ratio"),
     ],
     "delta/decode_gpu.py": [

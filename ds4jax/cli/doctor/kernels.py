@@ -43,10 +43,13 @@ from pallas_kernels.sparse.records import record_bounds
 TOKENS = (1, 127, 128, 129)
 EMBED, HEADS, WIDTH, WINDOW, ROWS, TOP, EXPERTS, ACTIVE = 256, 16, 512, 128, 160, 32, 16, 6
 FREQUENCIES = tuple(10000 ** (-i / 32) for i in range(32))
+SLOTS: Any = np.ones(1, np.int32)
 
 
 class _Calls:
-    """A method for each kernel, which calls it. The last position ends a group of every compressor."""
+    """A method for each kernel, which calls it. The sequence has the second of two slots, and its last position ends
+    a group of every compressor.
+    """
 
     def __init__(self, tokens: int, device: jax.Device) -> None:
         self.tokens, self.device, self.random = tokens, device, np.random.default_rng(tokens)
@@ -72,28 +75,28 @@ class _Calls:
 
     def attention(self) -> None:
         operands = self._halves(1, self.tokens, HEADS, WIDTH), self._floats(HEADS)
-        window = self._halves(1, WINDOW + self.tokens, WIDTH), self.positions
-        rows = self._halves(1, ROWS, WIDTH), TOP - self.positions % 3, self._choices(ROWS, TOP)[None]
+        window = self._halves(2, WINDOW + self.tokens, WIDTH), self.positions
+        rows = self._halves(2, ROWS, WIDTH), TOP - self.positions % 3, self._choices(ROWS, TOP)[None]
         windowed_attention(
-            *operands, *window, *rows, window=WINDOW, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu"
+            *operands, *window, *rows, SLOTS, SLOTS, window=WINDOW, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu"
         )
 
     def caches(self) -> None:
         def compression(ratio: int, groups: int) -> Compression:
             products = self._partial(1, self.tokens, groups * WIDTH), self._partial(1, self.tokens, groups * WIDTH)
-            state = self._floats(1, groups * ratio + SLACK, 2 * groups * WIDTH), self._halves(1, ROWS, WIDTH)
+            state = self._floats(2, groups * ratio + SLACK, 2 * groups * WIDTH), self._halves(2, ROWS, WIDTH)
             return Compression(*products, self._floats(ratio, groups * WIDTH), self._floats(WIDTH), *state)
 
         latent, key = (Normed(self._partial(1, self.tokens, WIDTH), self._floats(WIDTH)) for _ in range(2))
-        state = self._halves(1, WINDOW + SLACK, WIDTH), [compression(4, 2), compression(128, 1)]
-        update_caches(latent, key, *state, self.positions, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
+        state = self._halves(2, WINDOW + SLACK, WIDTH), [compression(4, 2), compression(128, 1)]
+        update_caches(latent, key, *state, self.positions, SLOTS, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
 
     def delta(self) -> None:
-        shapes = recurrence_shapes(1, heads=3, key_heads=1, width=128, taps=4)
+        shapes = recurrence_shapes(2, heads=3, key_heads=1, width=128, taps=4)
         state = jax.tree.map(lambda x: (self._floats(*x.shape) / 8).astype(x.dtype), shapes)
         inputs = DeltaInputs(*(self._partial(1, self.tokens, width) for width in (5 * 128, 3 * 128, 3, 3)))
         parameters = Parameters(self._floats(5 * 128, 4), -(self._floats(3) ** 2), self._floats(3), self._floats(128))
-        places = self.positions[:, 0], jnp.full(1, self.tokens)
+        places = self.positions[:, 0], jnp.full(1, self.tokens), SLOTS
         gated_delta(inputs, parameters, state, *places, epsilon=1e-6, dtype=jnp.bfloat16, backend="gpu")
 
     def hyper(self) -> None:
@@ -103,7 +106,7 @@ class _Calls:
 
     def indexer(self) -> None:
         queries = self._halves(1, self.tokens, HEADS, 128), self.positions, self._partial(1, self.tokens, HEADS)
-        rows = self._halves(1, ROWS, 128), (self.positions + 1) // 4
+        rows = self._halves(2, ROWS, 128), (self.positions + 1) // 4, SLOTS
         select_rows(*queries, *rows, top=TOP, frequencies=FREQUENCIES, backend="gpu")
 
     def matmul(self) -> None:
@@ -163,23 +166,23 @@ class _Calls:
 
         gated, key, positions = normed(24 * 512, 256), normed(512, 256), self.positions
         inputs = Inputs(gated, key, key.x, normed(512, 128), normed(128, 128))
-        keys, values = self._halves(2, 1, 4 * ROWS, 2, 256)
-        caches = Caches(self._floats(1, 4 + SLACK, 128), keys, values, self._halves(1, ROWS, 128))
-        bounds = positions[:, 0], jnp.array([self.tokens])
+        keys, values = self._halves(2, 2, 4 * ROWS, 2, 256)
+        caches = Caches(self._floats(2, 4 + SLACK, 128), keys, values, self._halves(2, ROWS, 128))
+        bounds = positions[:, 0], jnp.array([self.tokens]), None, SLOTS
         new = update_blocks(inputs, caches, *bounds, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
-        selected = select_blocks(new.index_queries, (positions + 1) // 4, new.caches.block_keys, top=TOP, backend="gpu")
-        attend_blocks(new.queries, gated.x, positions, selected, *new.caches[1:3], ratio=4, backend="gpu")
+        selected = select_blocks(new.index_queries, (positions + 1) // 4, new.caches[3], SLOTS, top=TOP, backend="gpu")
+        attend_blocks(new.queries, gated.x, positions, selected, *new.caches[1:3], SLOTS, ratio=4, backend="gpu")
         self._records()
 
     def _records(self) -> None:
         """`kv_resident`'s."""
-        new, slots = tuple(self._halves(2, 1, self.tokens, 2, 256)), tuple(self._halves(2, 1, 4 * TOP, 2, 256))
+        new, frames = tuple(self._halves(2, 1, self.tokens, 2, 256)), tuple(self._halves(2, 2, 4 * TOP, 2, 256))
         records, link = allocate(ROWS, record_bounds(new, 4)[-1]), link_to(self.device)
         if link.pin(records):  # or else nothing would use these two
-            address, bounds = jnp.array(address_of(records))[None], (self.positions[:, 0], jnp.array([self.tokens]))
-            address = store_rows(address, new, *bounds, ratio=4, backend="gpu")
+            address, bounds = jnp.array([address_of(records)] * 2), (self.positions[:, 0], jnp.array([self.tokens]))
+            address = store_rows(address, new, *bounds, SLOTS, ratio=4, backend="gpu")
             blocks = jnp.arange(ROWS - TOP, ROWS)[None]
-            jax.block_until_ready(stage_blocks(address, slots, blocks, blocks % 4, ratio=4, backend="gpu"))
+            jax.block_until_ready(stage_blocks(address, frames, blocks, blocks % 4, SLOTS, ratio=4, backend="gpu"))
             jax.effects_barrier()  # the records must outlast their check
 
 

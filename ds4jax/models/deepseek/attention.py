@@ -12,7 +12,7 @@ from ds4jax.models.deepseek.compressor import Compressor
 from ds4jax.models.deepseek.config import INDEXED_RATIO, Config
 from ds4jax.models.layers import Linear, together
 from pallas_kernels.attention import windowed_attention
-from pallas_kernels.caches import SLACK, Normed, update_caches
+from pallas_kernels.caches import SLACK, Normed, Updated, update_caches
 from pallas_kernels.indexer import select_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import Rows
@@ -52,10 +52,9 @@ class Attention(nnx.Module):
         self.output_a = Linear(weights, compute, f"{block}.attn_output_a", dtype=compute.dtype)
         self.output_b = Linear(weights, compute, f"{block}.attn_output_b")
 
-    @jax.named_scope("attention")
-    def __call__(
+    def update(
         self, x: Float[Array, "batch tokens embed"], state: LayerCache, chunk: Batch
-    ) -> tuple[Float32[Array, "batch tokens embed"], LayerCache]:
+    ) -> tuple[list[Partial], Updated, LayerCache]:
         config, positions, backend = self.config, chunk.places, self.compute.backend
         frequencies, names = config.frequencies(self.ratio), list(_compressor_widths(config, self.ratio))
 
@@ -66,26 +65,34 @@ class Attention(nnx.Module):
         ]
         normed = Normed(latent, self.latent_gain[...]), Normed(key, self.key_gain[...])
         updated = update_caches(
-            *normed, state.recurrent["window"], compressions, positions,
+            *normed, state.recurrent["window"], compressions, positions, chunk.slots,
             frequencies=frequencies, epsilon=config.epsilon, backend=backend,
         )  # fmt: skip
         state = LayerCache({"window": updated.window}, {})
         for name, (tail, rows) in zip(names, updated.compressed, strict=True):
             state.recurrent[name], state.kv[name] = tail, rows
+        return projected, updated, state
 
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Float[Array, "batch tokens embed"], state: LayerCache, chunk: Batch
+    ) -> tuple[Float32[Array, "batch tokens embed"], LayerCache]:
+        config, positions, backend = self.config, chunk.places, self.compute.backend
+        frequencies, (projected, updated, state) = config.frequencies(self.ratio), self.update(x, state, chunk)
         if self.ratio:
             rows, counts = state.kv["attn_compressor"], (positions + 1) // self.ratio
         else:
-            rows, counts = jnp.zeros_like(updated.keys[:, :1]), jnp.zeros_like(positions)
+            rows, counts = jnp.zeros_like(updated.window[:, :1]), jnp.zeros_like(positions)
         if self.ratio == INDEXED_RATIO and rows.shape[1] > config.index_top:
             queries, index_queries = together(updated.latent, self.queries, self.index_queries)
-            selected = self._select(index_queries, projected[-1], state.kv["indexer_compressor"], counts, positions)
+            selected = self._select(index_queries, projected[-1], state.kv["indexer_compressor"], counts, chunk)
             counts = jnp.minimum(counts, config.index_top)
         else:
             (queries,), selected = together(updated.latent, self.queries), None
 
         out = windowed_attention(
             self._by_head(queries, config.heads), self.sinks[...], updated.keys, positions, rows, counts, selected,
+            updated.key_slots, chunk.slots,
             window=config.window, frequencies=frequencies, epsilon=config.epsilon, backend=backend,
         )  # fmt: skip
         return self.output_b(self.output_a(out.reshape(*positions.shape, -1), groups=config.output_groups)), state
@@ -100,11 +107,11 @@ class Attention(nnx.Module):
         head_weights: Partial,
         rows: Rows,  # [batch, rows, width]
         counts: Int32[Array, "batch tokens"],
-        positions: Int32[Array, "batch tokens"],
+        chunk: Batch,
     ) -> Int32[Array, "batch tokens top"]:
         """The paper also divides the scores by a constant, which cannot change their order."""
         config = self.config
         return select_rows(
-            self._by_head(queries, config.index_heads), positions, head_weights, rows, counts,
+            self._by_head(queries, config.index_heads), chunk.places, head_weights, rows, counts, chunk.slots,
             top=config.index_top, frequencies=config.frequencies(self.ratio), backend=self.compute.backend,
         )  # fmt: skip

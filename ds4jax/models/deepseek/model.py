@@ -91,9 +91,9 @@ class Block(nnx.Module):
 class Head(HyperConnection):
     """A hyper-connection that only reads."""
 
-    def __init__(self, weights: Weights, config: Config, compute: Compute) -> None:
+    def __init__(self, weights: Weights, output: Linear, config: Config, compute: Compute) -> None:
         super().__init__(weights, "output_hc", "output_norm", config, compute)
-        self.output = Linear(weights, compute, "output")
+        self.output = output
 
     @jax.named_scope("head")
     def __call__(self, streams: Streams) -> Float32[Array, "batch tokens vocab"]:  # type: ignore[override]
@@ -108,7 +108,7 @@ class DeepSeekV4(Model):
         config = read_config(Config, keys)
         self.embed = Embedder(weights, config, compute)
         self.blocks = nnx.List(Block(weights, config, layer, compute) for layer in range(len(config.ratios)))
-        self.head = Head(weights, config, compute)
+        self.head = Head(weights, Linear(weights, compute, "output"), config, compute)
 
     @staticmethod
     def footprint(

@@ -1,13 +1,12 @@
 """Grouped-query attention over a cache, a span of keys at a time, so that the cost follows the tokens in use."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from ds4jax.models.base import Batch
-from pallas_kernels.rows import Rows, decode
+from pallas_kernels.rows import Rows, decode, read_span
 
 SPAN = 256
 NOTHING = -1e30  # the score of no key: finite, so that differences are too
@@ -17,7 +16,7 @@ Softmax = tuple[Array, Array, Array]  # the best score, the sum of shares, the s
 
 def attend(
     queries: Float[Array, "batch tokens key_heads group width"],
-    keys: Rows,  # [batch, capacity, key_heads, width]
+    keys: Rows,  # [slots, capacity, key_heads, width]
     values: Rows,
     chunk: Batch,
     dtype: DTypeLike,  # that 8-bit rows are decoded to
@@ -32,7 +31,7 @@ def attend(
         best, shares_sum, total = softmax
         places = index * SPAN + jnp.arange(SPAN)
         written = (places < ends[:, None])[..., None, None]
-        spans = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * SPAN, SPAN, 1), (keys, values))
+        spans = (read_span(rows, chunk.slots, index * SPAN, SPAN) for rows in (keys, values))
         k, v = (jnp.where(written, decode(span, dtype), 0) for span in spans)
         seen = (places <= chunk.positions[..., None])[:, :, None, None]
         scores = jnp.where(seen, product("bthgw,bshw->bthgs", queries, k), NOTHING)

@@ -60,7 +60,7 @@ class Block(nnx.Module):
         q, k, v = (y.reshape(*x.shape[:2], -1, width) for y in self.inputs.each(x))
         frequencies = tuple(config.rope_base ** (-i / width) for i in range(0, width, 2))
         q, k = (rotate(y, chunk.positions, frequencies) for y in (q, k))
-        keys, values = write(state.kv[0], chunk.places, k), write(state.kv[1], chunk.places, v)
+        keys, values = (write(rows, chunk.slots, chunk.places, new) for rows, new in zip(state.kv, (k, v), strict=True))
         q = config.attention_scale * q.reshape(*k.shape[:3], -1, width)
         out = attend(q, keys, values, chunk, self.inputs.compute.dtype)
         return self.output(out.reshape(x.shape)), LayerCache((), (keys, values))

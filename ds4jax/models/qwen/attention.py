@@ -15,7 +15,7 @@ from ds4jax.models.qwen.streams import Hidden
 from pallas_kernels.caches import SLACK, Normed
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import row_shapes
-from pallas_kernels.sparse import Caches, Inputs, attend_blocks, select_blocks, update_blocks
+from pallas_kernels.sparse import Caches, Inputs, Updated, attend_blocks, select_blocks, update_blocks
 from pallas_kernels.sparse.ram import InRam, attend_in_ram
 
 
@@ -38,32 +38,39 @@ class Attention(nnx.Module):
         self.gains = nnx.Param(tuple(weights.array(f"{block}.{name}") for name in norms))
         self.output = Linear(weights, compute, f"{block}.attn_output")
 
-    @jax.named_scope("attention")
-    def __call__(self, x: Hidden, state: LayerCache, chunk: Batch) -> tuple[Partial, LayerCache]:
+    def update(self, x: Hidden, state: LayerCache, chunk: Batch) -> tuple[Partial, Updated]:
         c, backend = self.config, self.inputs.compute.backend
         gated, k, v, index_q, index_k = together(x, self.inputs, self.index_inputs)
         normed = list(map(Normed, (gated, k, index_q, index_k), self.gains.get_value()))
         *pair, block_keys = state.kv
         if in_ram := isinstance(pair[0], InRam):  # the chunk's rows get arrays of their own
             pair = jax.tree.map(lambda like: jnp.zeros((*x.shape[:2], *like.shape[2:]), like.dtype), pair[0].slots)
-        queries, index_queries, (ring, keys, values, block_keys) = update_blocks(
+        return gated, update_blocks(
             Inputs(normed[0], normed[1], v, normed[2], normed[3]),
             Caches(state.recurrent, pair[0], pair[1], block_keys),
             chunk.starts,
             chunk.lengths,
             chunk.starts if in_ram else None,
+            chunk.slots,
             frequencies=tuple(c.rope_base ** (-i / c.rotated) for i in range(0, c.rotated, 2)),
             epsilon=c.epsilon,
             backend=backend,
         )
+
+    @jax.named_scope("attention")
+    def __call__(self, x: Hidden, state: LayerCache, chunk: Batch) -> tuple[Partial, LayerCache]:
+        c, backend, slots = self.config, self.inputs.compute.backend, chunk.slots
+        gated, (queries, index_queries, (ring, keys, values, block_keys)) = self.update(x, state, chunk)
         with jax.named_scope("indexer"):
             complete = jnp.minimum((chunk.places + 1) // self.ratio, block_keys.shape[1])
             top = min(c.index_tokens // self.ratio, block_keys.shape[1])
-            selected = select_blocks(index_queries, complete, block_keys, top=top, backend=backend)
+            selected = select_blocks(index_queries, complete, block_keys, slots, top=top, backend=backend)
         caches: list[Any] = [keys, values]
-        if in_ram:
-            operands = queries, gated, chunk.starts, chunk.lengths, selected, (keys, values), state.kv[0]
+        if isinstance(state.kv[0], InRam):
+            operands = queries, gated, chunk.starts, chunk.lengths, selected, (keys, values), state.kv[0], slots
             out, *caches = attend_in_ram(*operands, blocks=block_keys.shape[1], ratio=self.ratio, backend=backend)
         else:
-            out = attend_blocks(queries, gated, chunk.places, selected, keys, values, ratio=self.ratio, backend=backend)
+            out = attend_blocks(
+                queries, gated, chunk.places, selected, keys, values, slots, ratio=self.ratio, backend=backend
+            )
         return together(out.reshape(*x.shape[:2], -1), self.output)[0], LayerCache(ring, (*caches, block_keys))

@@ -36,6 +36,7 @@ class DeltaNet(nnx.Module):
             *operands,
             chunk.starts,
             chunk.lengths,
+            chunk.slots,
             epsilon=self.epsilon,
             dtype=self.compute.dtype,
             backend=self.compute.backend,

@@ -74,9 +74,9 @@ class Block(nnx.Module):
 
 
 class Head(nnx.Module):
-    def __init__(self, weights: Weights, config: Config, compute: Compute) -> None:
+    def __init__(self, weights: Weights, output: Linear, config: Config, compute: Compute) -> None:
         self.read = HyperConnection(weights, "output_hc", config.epsilon, compute, writes=False)
-        self.output = Linear(weights, compute, "output")
+        self.output = output
 
     @jax.named_scope("head")
     def __call__(self, streams: Streams) -> Float32[Array, "batch tokens vocab"]:
@@ -88,7 +88,7 @@ class QwenFlashNext(Model):
         config = read_config(Config, keys)
         self.embed = Embedder(weights, config, compute)
         self.blocks = nnx.List(Block(weights, config, layer, compute) for layer in range(len(config.recurrent)))
-        self.head = Head(weights, config, compute)
+        self.head = Head(weights, Linear(weights, compute, "output"), config, compute)
 
     def prefetch(self, tokens: Tokens, following: Tokens) -> None:
         for block in self.blocks:

@@ -13,6 +13,7 @@ from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute, Tokens, WeightsAndT
 from ds4jax.models.layers import Linear, together
 from ds4jax.models.qwen.config import Config
 from ds4jax.models.qwen.streams import StreamNorm, Streams
+from pallas_kernels.rows import put_slots, take_slots
 
 # Rings of the last tokens, and of the convolution's last inputs: position p has row `p mod size`.
 History = tuple[Int32[Array, "batch earlier"], Float32[Array, "batch kept streams_by_embed"]]
@@ -63,9 +64,9 @@ class Ngrams(nnx.Module):
 
     @jax.named_scope("ngrams")
     def __call__(self, streams: Streams, history: History, chunk: Batch) -> tuple[Streams, History]:
-        c, shape = self.config, chunk.tokens.shape
+        c, shape, own = self.config, chunk.tokens.shape, take_slots(history, chunk.slots)
         # With this xor, the zeros of a fresh ring stand for the end token.
-        tokens, earlier = _look_back(history[0], chunk.tokens ^ c.ngram_end, chunk, 1)
+        tokens, earlier = _look_back(own[0], chunk.tokens ^ c.ngram_end, chunk, 1)
         ngrams = jnp.where(chunk.valid[..., None], jnp.stack(tokens, -1) ^ c.ngram_end, -1)
         rows = self.table.look_up(ngrams, functools.partial(hashed_rows, c), count=len(c.hash_sizes))
 
@@ -73,6 +74,6 @@ class Ngrams(nnx.Module):
         match = (self.key_norm(keys.reshape(streams.shape)) * self.query_norm(streams)).sum(-1) * c.embed**-0.5
         gates = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
         gated = gates[..., None] * values[:, :, None]
-        inputs, kept = _look_back(history[1], self.convolution_norm(gated).reshape(*shape, -1), chunk, c.ngram_size)
+        inputs, kept = _look_back(own[1], self.convolution_norm(gated).reshape(*shape, -1), chunk, c.ngram_size)
         spread = jax.nn.silu(sum(self.taps[:, -1 - i] * x for i, x in enumerate(inputs)))
-        return gated + spread.reshape(streams.shape), (earlier, kept)
+        return gated + spread.reshape(streams.shape), put_slots(history, chunk.slots, (earlier, kept))
