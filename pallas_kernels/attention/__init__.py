@@ -19,6 +19,7 @@ def windowed_attention(
     selected: Int32[Array, "batch tokens top"] | None = None,
     recent_slots: Slots = None,
     row_slots: Slots = None,
+    rope_positions: Int32[Array, "batch tokens"] | None = None,  # p, if that is not `positions`
     *,
     window: int,
     frequencies: tuple[float, ...],
@@ -33,4 +34,4 @@ def windowed_attention(
     """
     run = (gpu if backend == "gpu" else reference).windowed_attention
     operands = queries, sinks, recent, positions, rows, row_counts, selected, recent_slots, row_slots
-    return run(*operands, window, frequencies, epsilon)
+    return run(*operands, positions if rope_positions is None else rope_positions, window, frequencies, epsilon)

@@ -37,6 +37,7 @@ def windowed_attention(
     selected: Array | None,
     recent_slots: Slots,
     row_slots: Slots,
+    rope_positions: Array,
     window: int,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -127,7 +128,7 @@ def windowed_attention(
         simt.store(weights_gmem, part, my_heads, log_weight[:, None], mask=real & ((me.warp | me.member) < 1))
 
     chosen = None if selected is None else selected.reshape(total, -1)
-    window_keys = as_matrix(recent), positions.ravel(), turn_table(positions, frequencies)
+    window_keys = as_matrix(recent), positions.ravel(), turn_table(rope_positions, frequencies)
     operands = as_matrix(queries), sinks[None], *window_keys, as_matrix(rows), row_counts.ravel(), chosen
     shapes = ((total * splits * heads, width), jnp.bfloat16), ((total * splits, heads), jnp.float32)
     job = simt.Job(

@@ -19,12 +19,13 @@ def windowed_attention(
     selected: Array | None,
     recent_slots: Slots,
     row_slots: Slots,
+    rope_positions: Array,
     window: int,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Array:
     batch, tokens, _, width = queries.shape
-    turned = rotate(queries, positions, frequencies) * inverse_rms(queries, epsilon)
+    turned = rotate(queries, rope_positions, frequencies) * inverse_rms(queries, epsilon)
 
     def attend(index: Array) -> Array:
         b, t = jnp.divmod(index, tokens)
@@ -39,4 +40,4 @@ def windowed_attention(
         return jnp.dot(shares[:, 1:], keys, precision="highest")
 
     out = lax.map(attend, jnp.arange(batch * tokens), batch_size=TOKENS_AT_ONCE).reshape(queries.shape)
-    return rotate(out, -positions, frequencies).astype(queries.dtype)
+    return rotate(out, -rope_positions, frequencies).astype(queries.dtype)

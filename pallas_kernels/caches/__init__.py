@@ -21,6 +21,7 @@ def update_caches(
     compressions: Sequence[Compression],
     positions: Int32[Array, "batch tokens"],
     slots: Slots = None,
+    rope_positions: Int32[Array, "batch tokens"] | None = None,
     *,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -31,7 +32,8 @@ def update_caches(
     A token that ends group g also writes `rows[g] = rope(gain · rms(Σ softmax(score) · value), g · ratio)`.
     A sequence's positions are consecutive, then −1 for padding, which writes nothing. Rings have `SLACK` spare rows,
     so up to that many tokens overwrite nothing that the first of them reads, and can be written again.
+    With `rope_positions`, a key is turned by its own, and a row by its last token's less `ratio − 1`.
     """
     # Longer chunks would overwrite their own past, and have work enough for a launch to cost nothing.
     run = gpu.update_caches if backend == "gpu" and positions.shape[1] <= SLACK else reference.update_caches
-    return run(latent, key, window, compressions, positions, slots, frequencies, epsilon)
+    return run(latent, key, window, compressions, positions, slots, rope_positions, frequencies, epsilon)

@@ -154,6 +154,7 @@ def update_caches(
     compressions: Sequence[Compression],
     positions: Array,
     slots: Slots,
+    rope_positions: Array | None,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
@@ -164,11 +165,11 @@ def update_caches(
         return jax.tree.map(lambda ref: jax.freeze(ref).reshape(len(window), -1, ref.shape[-1]), refs)
 
     window_ref, refs = opened(window), [c._replace(tail=opened(c.tail), rows=opened(c.rows)) for c in compressions]
-    where = positions.ravel(), slots
+    where, at = (positions.ravel(), slots), positions if rope_positions is None else rope_positions
     (normed,), *_ = simt.run(
         _norm_latent(latent, window.dtype, epsilon),
-        _store_key(key, window_ref, window.shape[1], where, turn_table(positions, frequencies), epsilon),
-        *(_compress(c, len(window), where, turn_table(positions + 1 - c.ratio, frequencies), epsilon) for c in refs),
+        _store_key(key, window_ref, window.shape[1], where, turn_table(at, frequencies), epsilon),
+        *(_compress(c, len(window), where, turn_table(at + 1 - c.ratio, frequencies), epsilon) for c in refs),
     )
     window, compressed = closed(window_ref), [(closed(c.tail), closed(c.rows)) for c in refs]
     return Updated(normed.reshape(latent.x.shape), window, window, slots, compressed)

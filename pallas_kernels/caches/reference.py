@@ -17,11 +17,13 @@ def update_caches(
     compressions: Sequence[Compression],
     positions: Array,
     slots: Slots,
+    rope_positions: Array | None,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
     batch, tokens = positions.shape
     first, last = jnp.maximum(positions[:, :1], 0), positions.max(1, keepdims=True)
+    at = positions if rope_positions is None else rope_positions
 
     def norm(x: Array, gain: Array) -> Array:
         return gain * (x * inverse_rms(x, epsilon))
@@ -46,11 +48,14 @@ def update_caches(
         both = recall(c.tail, new, members.reshape(batch, -1)).reshape(*members.shape, 2, -1)
         both = jnp.where((jnp.arange(c.reach) < c.ratio)[:, None, None], both[..., : c.width], both[..., -c.width :])
         values, scores = both[..., 0, :], jnp.where(members[..., None] < 0, -jnp.inf, both[..., 1, :])
-        rows = rotate(norm((jax.nn.softmax(scores, axis=2) * values).sum(2), c.gain), groups * c.ratio, frequencies)
+        rows_at = groups * c.ratio
+        if rope_positions is not None:
+            rows_at = jnp.take_along_axis(at, members[..., -1] - first, axis=1, mode="clip") + 1 - c.ratio
+        rows = rotate(norm((jax.nn.softmax(scores, axis=2) * values).sum(2), c.gain), rows_at, frequencies)
         places = jnp.where(members[..., -1] <= last, groups, c.rows.shape[1])
         return advance(c.tail, new), write(c.rows, slots, places, rows)
 
-    keys = rotate(norm(key.x.total(), key.gain), positions, frequencies).astype(window.dtype)
+    keys = rotate(norm(key.x.total(), key.gain), at, frequencies).astype(window.dtype)
     normed, after = norm(latent.x.total(), latent.gain).astype(window.dtype), advance(window, keys)
     seen = (after, slots) if tokens <= SLACK else (latest(window, keys, window.shape[1] + tokens - SLACK), None)
     return Updated(normed, after, *seen, [compress(c) for c in compressions])

@@ -47,6 +47,8 @@ class Partial:
         # Plain additions, unlike a reduction, fuse into whatever reads the result.
         return functools.reduce(jnp.add, parts).reshape(self.shape)
 
+    __jax_array__ = total  # for `jnp.asarray`
+
     def load(
         self, token: Operand, column: Operand, offset: Any = 0, *, width: int = 1, pinned: bool = False
     ) -> Registers:

@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,11 @@ class Written(NamedTuple):
 
     output: Partial  # [tokens, embed], in float32
     shares: Float32[Array, "tokens streams"]
+
+    @classmethod
+    def of(cls, output: Float32[Array, "*tokens embed"] | Partial, shares: Array) -> "Written":
+        output = output if isinstance(output, Partial) else Partial.of(output)
+        return cls(dataclasses.replace(output, shape=(output.tokens, output.shape[-1])), shares)
 
 
 def write(streams: Array, written: Written) -> Array:

@@ -1,8 +1,14 @@
 """RoPE. It has no launch of its own: `gpu` has the pieces with which other kernels turn their vectors."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
+
+
+def by_pair(positions: Int32[Array, "batch tokens *axes"], pairs: np.ndarray) -> Int32[Array, "batch tokens _"]:
+    """The position that turns each of these pairs. If a position has several axes, the pairs take them in turn."""
+    return positions[..., None] if positions.ndim == 2 else positions[..., pairs % positions.shape[2]]
 
 
 def rotate(

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import simt
+from pallas_kernels.rotary import by_pair
 from pallas_kernels.simt import Operand, Registers
 
 MAX_RUN = 8  # adjacent values in one thread
@@ -15,7 +16,8 @@ def turn_table(positions: Array, frequencies: tuple[float, ...]) -> Array:
     """`[tokens, rotated width]`: each pair's cosine, then its sine."""
     if 2 * len(frequencies) % MAX_RUN:
         raise ValueError(f"rotary: width {2 * len(frequencies)} is not a multiple of {MAX_RUN}")
-    angles = positions.reshape(-1, 1) * np.repeat(np.array(frequencies, np.float32), 2)
+    positions = by_pair(positions, np.arange(2 * len(frequencies)) // 2)
+    angles = positions.reshape(-1, positions.shape[2]) * np.repeat(np.array(frequencies, np.float32), 2)
     return jnp.where(np.arange(angles.shape[1]) % 2 == 0, jnp.cos(angles), jnp.sin(angles))
 
 

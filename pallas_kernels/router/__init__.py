@@ -1,16 +1,24 @@
 """Routers, from their logits on."""
 
+import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels import Backend
-from pallas_kernels.matmul import Partial
+from pallas_kernels.matmul import Partial, matmul
 from pallas_kernels.operation import operation
 from pallas_kernels.quant import QuantMatrix
 from pallas_kernels.router import gpu, reference
 from pallas_kernels.router.shared_gpu import fits_beside, shared_expert
 
-__all__ = ["fits_beside", "route_beside_shared", "route_by_score", "route_by_softmax", "route_by_token"]
+__all__ = [
+    "fits_beside",
+    "route_and_share",
+    "route_beside_shared",
+    "route_by_score",
+    "route_by_softmax",
+    "route_by_token",
+]
 
 Routes = tuple[Int32[Array, "*tokens active"], Float32[Array, "*tokens active"]]
 
@@ -54,3 +62,13 @@ def route_beside_shared(
         return *reference.by_softmax(logits, active), reference.shared_expert(gate, up, down, dtype)
     experts, weights, shared = gpu.by_softmax(logits, active, shared_expert(gate, up, down))
     return experts, weights, shared[..., : down.rows]
+
+
+def route_and_share(
+    logits: Partial, gate: Partial, up: Partial, down: QuantMatrix, *, active: int, dtype: DTypeLike, backend: Backend
+) -> tuple[Int32[Array, "*tokens active"], Float32[Array, "*tokens active"], Float32[Array, "*tokens embed"]]:
+    """`route_beside_shared` at any size: in two launches if it does not fit one."""
+    if fits_beside(logits.tokens, down):
+        return route_beside_shared(logits, gate, up, down, active=active, dtype=dtype, backend=backend)
+    hidden = (jax.nn.silu(gate.total()) * up.total()).astype(dtype)
+    return *route_by_softmax(logits, active=active, backend=backend), matmul(hidden, down, backend=backend)

@@ -31,6 +31,7 @@ def update_blocks(
     lengths: Int32[Array, " batch"],
     origins: Int32[Array, " batch"] | None = None,  # if given, keys and values begin there, and are not in slots
     slots: Slots = None,
+    rope_positions: Int32[Array, "batch earlier_and_tokens axes"] | None = None,  # from `ratio − 1` tokens back
     *,
     frequencies: tuple[float, ...],
     epsilon: float,
@@ -40,9 +41,10 @@ def update_blocks(
 
     A token that ends block b also writes `block_keys[b] = rope(gain · rms(mean of its raw keys), b · ratio)`. Tokens
     past a sequence's length write nothing. The ring has `SLACK` spare rows, so that many tokens can be written again.
+    With `rope_positions`, a token is turned by its own, and a block by its first token's.
     """
     run = (update_gpu if backend == "gpu" else reference).update_blocks
-    return run(inputs, caches, starts, lengths, origins, slots, frequencies, epsilon)
+    return run(inputs, caches, starts, lengths, origins, slots, rope_positions, frequencies, epsilon)
 
 
 @operation()

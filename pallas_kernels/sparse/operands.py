@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, Float32
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.caches import SLACK, Normed
 from pallas_kernels.matmul import Partial
@@ -36,3 +37,11 @@ class Updated(NamedTuple):
     queries: Float[Array, "batch tokens heads width"]
     index_queries: Float[Array, "batch tokens index_heads index_width"]
     caches: Caches
+
+
+def rope_places(
+    rope_positions: Int32[Array, "batch earlier_and_tokens axes"], starts: Int32[Array, " batch"], ratio: int
+) -> tuple[Int32[Array, "batch tokens axes"], Int32[Array, "batch blocks axes"]]:
+    """Those of the tokens, and of the blocks that they may complete."""
+    firsts = jnp.arange(ratio - 1, rope_positions.shape[1], ratio) - starts[:, None] % ratio
+    return rope_positions[:, ratio - 1 :], jnp.take_along_axis(rope_positions, firsts[..., None], axis=1)

@@ -1,12 +1,14 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.indexer.reference import score_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.norm import inverse_rms
+from pallas_kernels.rotary import by_pair
 from pallas_kernels.rows import Rows, Slots, decode, slot_of, take_slots, write
-from pallas_kernels.sparse.operands import Caches, Inputs, Updated
+from pallas_kernels.sparse.operands import Caches, Inputs, Updated, rope_places
 
 # Each token gathers its own keys and values. So a chunk's tokens take this many turns, of at least so many each.
 TURNS, MIN_TOKENS_AT_ONCE = 256, 8
@@ -14,7 +16,8 @@ NOTHING = -1e30  # the score of no key: finite, since padding sees none
 
 
 def _rotate_halves(x: Array, positions: Array, frequencies: tuple[float, ...]) -> Array:
-    angles = jnp.expand_dims(positions[..., None] * jnp.array(frequencies, jnp.float32), range(2, x.ndim - 1))
+    angles = by_pair(positions, np.arange(len(frequencies))) * jnp.array(frequencies, jnp.float32)
+    angles = jnp.expand_dims(angles, range(2, x.ndim - 1))
     cos, sin = lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # or each head takes them again
     first, second, rest = jnp.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
@@ -27,25 +30,29 @@ def update_blocks(
     lengths: Array,
     origins: Array | None,
     slots: Slots,
+    rope_positions: Array | None,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
     raw, ratio, size, width = inputs.raw_keys.x.total(), caches.ratio, caches.ring.shape[1], caches.keys.shape[-1]
     (batch, tokens, index_width), first, end = raw.shape, starts[:, None], (starts + lengths)[:, None]
     positions = first + jnp.arange(tokens)
+    blocks = first // ratio + jnp.arange(-(-tokens // ratio))  # those that the chunk may complete
+    at, blocks_at = (
+        (positions, blocks * ratio) if rope_positions is None else rope_places(rope_positions, starts, ratio)
+    )
 
     def heads(x: Partial, width: int) -> Array:
         return x.total().reshape(batch, tokens, -1, width)
 
-    def turned(x: Array, gain: Array, positions: Array = positions) -> Array:
+    def turned(x: Array, gain: Array, positions: Array = at) -> Array:
         return _rotate_halves(gain * (x * inverse_rms(x, epsilon)), positions, frequencies)
 
-    blocks = first // ratio + jnp.arange(-(-tokens // ratio))  # those that the chunk may complete
     members = (blocks[..., None] * ratio + jnp.arange(ratio)).reshape(batch, -1, 1)
     earlier = jnp.take_along_axis(take_slots(caches.ring, slots), members % size, axis=1, mode="clip")
     own = jnp.take_along_axis(raw, jnp.maximum(members - first[..., None], 0), axis=1, mode="clip")
     means = jnp.where(members < first[..., None], earlier, own).reshape(batch, -1, ratio, index_width).mean(2)
-    pooled, places = turned(means, inputs.raw_keys.gain, blocks * ratio), jnp.where(positions < end, positions, -1)
+    pooled, places = turned(means, inputs.raw_keys.gain, blocks_at), jnp.where(positions < end, positions, -1)
     where = (slots, places) if origins is None else (None, places - origins[:, None])
     in_ring = jnp.where((positions < end) & (positions >= end - size), positions % size, -1)
     return Updated(

@@ -22,7 +22,7 @@ from pallas_kernels.rotary.gpu import turn_table
 from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.rows.gpu import store_runs
 from pallas_kernels.simt import WARPS, Registers
-from pallas_kernels.sparse.operands import Caches, Inputs, Updated
+from pallas_kernels.sparse.operands import Caches, Inputs, Updated, rope_places
 
 RUN = 4  # adjacent values in one thread
 
@@ -118,6 +118,7 @@ def update_blocks(
     lengths: Array,
     origins: Array | None,
     slots: Slots,
+    rope_positions: Array | None,
     frequencies: tuple[float, ...],
     epsilon: float,
 ) -> Updated:
@@ -130,8 +131,10 @@ def update_blocks(
     real = places < jnp.minimum(begin + lengths[:, None], capacity)
     sequences = slots if slots is not None and origins is None else np.arange(batch)
     rows = jnp.where(real, places + capacity * sequences[:, None], -1).reshape(1, -1)
-    block_table = turn_table(first - first % ratio + np.arange(0, tokens, ratio), frequencies)
-    heads = functools.partial(_heads, table=turn_table(positions, frequencies), epsilon=epsilon)
+    at = positions, first - first % ratio + np.arange(0, tokens, ratio)
+    at = at if rope_positions is None else rope_places(rope_positions, starts, ratio)
+    table, block_table = (turn_table(x, frequencies) for x in at)
+    heads = functools.partial(_heads, table=table, epsilon=epsilon)
     refs = jax.tree.map(lambda x: jax.new_ref(x.reshape(-1, x.shape[-1])), caches)
 
     def queries(name: str, normed: Normed, stride: int) -> simt.Job:
