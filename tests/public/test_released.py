@@ -26,7 +26,15 @@ def unpacked(tmp_path_factory):
 def test_generate(engine_of, recorded, name, spec):
     answers = {sampling: generate(engine_of(name), sampling, spec=spec, spec_min_p=0) for sampling in SAMPLINGS}
     assert {sampling: answer.tokens for sampling, answer in answers.items()} == recorded[name]["tokens"]
-    assert any(answer.drafted for answer in answers.values()) == bool(spec)
+
+
+@pytest.mark.parametrize("name", MODELS[1:])
+def test_a_heads_drafts_change_no_token(engine_of, name):
+    """A head draws with the model's noise, so at such a temperature even a random one is often right."""
+    options = {"raw": True, "max_tokens": 64, "seed": 1, "temperature": 20, "min_p": 0, "spec_min_p": 0}
+    plain, drafted = (engine_of(name).generate(released.PROMPT, spec=spec, **options) for spec in (0, 4))
+    assert ("".join(drafted), drafted.tokens) == ("".join(plain), plain.tokens)
+    assert plain.drafted == 0 < drafted.accepted < drafted.drafted
 
 
 @pytest.mark.parametrize("name", MODELS)
