@@ -1,121 +1,111 @@
-"""Measures what the server stands on: several clients' rate beside one's, and the cost of a long conversation's turn.
+"""What clients get from a running server: alone and together, plain, with log-probabilities, a schema or drafts.
 
-python -m benchmarks.serving MODEL [--clients 8] [--conversation 25000]
+python -m benchmarks.serving URL [--clients 8] [--forced-acceptance 0.86] [--conversation 25000]
 
-Prompts are random tokens, so that each client has routes of its own.
+Prompts are random words, so that each client has routes of its own. A rate leaves out the wait for the first token, and
+is the median of `--repeats` runs. With `--forced-acceptance`, further rows have each draft count as right with that
+chance, whatever it is, while all the real work is done. The other rows then show what the drafter really gives.
 """
 
 import argparse
-import contextlib
-import queue
-import tempfile
+import json
+import random
+import string
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
-import jax
-import numpy as np
+SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 300}
+WITH_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "list", "schema": SCHEMA}}}
+WITH_LOGPROBS = {"logprobs": True, "top_logprobs": 5}
+SHORT_WORDS = 50
 
-import ds4jax
-from ds4jax.messages import MAX_TOP_LOGPROBS, Finished, Job, Progress, Report, Token
-from ds4jax.options import SamplingParams
-from ds4jax.scheduler.scheduler import Scheduler
-
-CACHE_BYTES = 8 << 30
-NEW_TOKENS, WARM_STEPS = 256, 32
-
-Log = list[tuple[float, Any]]  # a job's reports, each with its time
+type Fields = dict[str, Any]
 
 
-def _run(scheduler: Scheduler, jobs: Sequence[Job]) -> list[Log]:
-    logs: list[Log] = [[] for _ in jobs]
-    ends: queue.SimpleQueue[Finished] = queue.SimpleQueue()
-    for job, log in zip(jobs, logs, strict=True):
-
-        def report(event: Report, log: Log = log) -> None:
-            log.append((time.perf_counter(), event))
-            if isinstance(event, Finished):
-                ends.put(event)
-
-        scheduler.submit(job, report)
-    for _ in jobs:
-        if (end := ends.get()).reason == "failed":
-            raise ds4jax.Ds4jaxError(end.error)
-    return logs
+class Reply(NamedTuple):
+    rate: float  # tokens a second
+    wait_seconds: float
+    usage: Fields
+    text: str
 
 
-def _of(log: Log, kind: type) -> list[Any]:
-    return [event for _, event in log if isinstance(event, kind)]
+def _turn(words: int) -> Fields:
+    return {
+        "role": "user",
+        "content": " ".join("".join(random.sample(string.ascii_lowercase, 2)) for _ in range(words)),
+    }
 
 
-def _scheduler(engine: ds4jax.Engine, folder: Path | None = None) -> contextlib.closing[Scheduler]:
-    return contextlib.closing(Scheduler(engine, queue=0, ram_bytes=CACHE_BYTES, folder=folder, disk_bytes=CACHE_BYTES))
+def ask(url: str, messages: list[Fields], fields: Fields) -> Reply:
+    body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}, "reasoning_effort": "none"}
+    data, headers = json.dumps(body | {"seed": 1} | fields).encode(), {"Content-Type": "application/json"}
+    start, first, text, usage = time.perf_counter(), 0.0, "", {}
+    with urllib.request.urlopen(urllib.request.Request(f"{url}/v1/chat/completions", data, headers)) as response:
+        for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+            if "error" in event:
+                raise OSError(event["error"]["message"])
+            usage, text = (
+                event.get("usage") or usage,
+                text + "".join(x["delta"].get("content") or "" for x in event["choices"]),
+            )
+            first = first or time.perf_counter() * bool(text)
+    return Reply((usage["completion_tokens"] - 1) / (time.perf_counter() - first), first - start, usage, text)
 
 
-def _text(engine: ds4jax.Engine, seed: int, length: int) -> list[int]:
-    return np.random.default_rng(seed).integers(0, engine.tokenizer.size, length).tolist()
+def report(name: str, url: str, clients: list[Fields], tokens: int, repeats: int) -> None:
+    with ThreadPoolExecutor(len(clients)) as pool:
+        runs = [
+            list(pool.map(lambda own: ask(url, [_turn(SHORT_WORDS)], own | {"max_tokens": tokens}), clients))
+            for _ in range(repeats)
+        ]
+    rate, replies = sorted(sum(x.rate for x in run) for run in runs)[repeats // 2], [x for run in runs for x in run]
+    drawn = sum(x.usage["completion_tokens"] for x in replies)
+    accepted = sum(x.usage["completion_tokens_details"]["accepted_prediction_tokens"] for x in replies)
+    print(
+        f"{name:44}{rate:7.1f} tokens/s, {drawn / (drawn - accepted):.2f} a step; "
+        f"first token within {max(x.wait_seconds for x in replies):.2f} s",
+        flush=True,
+    )
 
 
-def decode_rate(engine: ds4jax.Engine, scheduler: Scheduler, clients: int, context: int, steps: int) -> float:
-    """Tokens a second in all, while every client is being answered."""
-    logs = _run(scheduler, [Job(_text(engine, i, context), steps, seed=i) for i in range(clients)])
-    times = [[at for at, event in log if isinstance(event, Token)] for log in logs]
-    # A burst's tokens come together, so the count starts well after the last first one.
-    start, end = max(own[len(own) // 8] for own in times), min(own[-1] for own in times)
-    if end <= start:
-        raise ds4jax.Ds4jaxError("an answer ended before the others were under way: try another --context or --steps")
-    moments = np.sort(np.concatenate(times))
-    start, end = (moments[moments <= edge + 1e-3][-1] for edge in (start, end))
-    return float(((moments > start) & (moments <= end)).sum() / (end - start))
-
-
-def turns(engine: ds4jax.Engine, length: int) -> None:
-    def turn(name: str, scheduler: Scheduler, prompt: list[int], boundary: int) -> list[Token]:
-        job = Job(prompt, 16, [boundary], SamplingParams(temperature=0), top_logprobs=MAX_TOP_LOGPROBS)
-        (log,) = _run(scheduler, [job])
-        drawn, cached = _of(log, Token), _of(log, Progress)[-1].cached
-        session = engine.session()
-        cold = np.asarray(jax.nn.log_softmax(session.prefill(prompt)))
-        error = max(abs(logprob - cold[token]) for token, logprob in drawn[0].top)
+def conversation(url: str, words: int) -> None:
+    messages = [_turn(words)]
+    for name in "first turn", "second turn":
+        reply = ask(url, messages, {"max_tokens": 128})
+        computed = reply.usage["prompt_tokens"] - reply.usage["prompt_tokens_details"]["cached_tokens"]
         print(
-            f"{name}: {len(prompt):,} tokens, {len(prompt) - cached:,} computed, first token after "
-            f"{log[-1][1].timings.prefill_seconds:.2f} s; log-probabilities within {error:.1e} of a cold run's"
+            f"{name}: {computed:,} of {reply.usage['prompt_tokens']:,} tokens computed in {reply.wait_seconds:.2f} s "
+            f"({computed / reply.wait_seconds:,.0f} a second), then {reply.rate:.1f} tokens/s"
         )
-        return drawn
-
-    def extended(prompt: list[int], answer: list[Token]) -> list[int]:
-        return [*prompt, *(drawn.token for drawn in answer), *_text(engine, len(prompt), NEW_TOKENS)]
-
-    with tempfile.TemporaryDirectory() as folder:
-        with _scheduler(engine, Path(folder)) as scheduler:
-            talk = _text(engine, 0, length)
-            talk = extended(talk, turn("first turn", scheduler, talk, length - NEW_TOKENS))
-            talk = extended(talk, turn("second turn", scheduler, talk, len(talk) - NEW_TOKENS))
-        with _scheduler(engine, Path(folder)) as scheduler:
-            turn("third turn, from the disk alone", scheduler, talk, start := len(talk) - NEW_TOKENS)
-            turn("its message edited", scheduler, talk[:start] + _text(engine, 1, NEW_TOKENS), start)
+        messages += [{"role": "assistant", "content": reply.text}, _turn(SHORT_WORDS)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("--clients", type=int, default=8, help="1 leaves the rates out")
-    parser.add_argument("--context", type=int, default=2048, help="each client's prompt")
-    parser.add_argument("--steps", type=int, default=512, help="each client's answer")
-    parser.add_argument("--conversation", type=int, default=25_000, help="0 leaves the turns out")
-    args = parser.parse_args()
-    context = max(args.context + max(args.steps, WARM_STEPS), args.conversation + 4 * NEW_TOKENS)
-    engine = ds4jax.load(args.model, context=context, parallel=args.clients)
-    print(engine)
+    parser.add_argument("url")
+    parser.add_argument("--clients", type=int, default=8, help="1 leaves those rows out")
+    parser.add_argument("--tokens", type=int, default=512, help="in each answer")
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N")
+    parser.add_argument("--forced-acceptance", type=float, metavar="CHANCE")
+    parser.add_argument("--conversation", type=int, default=0, metavar="WORDS", help="also time two turns of one")
+    args, plain = parser.parse_args(), dict[str, Any]()
+    rows = {"plain": [plain], "log-probabilities": [WITH_LOGPROBS], "schema": [WITH_SCHEMA]}
     if args.clients > 1:
-        with _scheduler(engine) as scheduler:
-            # With their prompts in the cache, the answers start together.
-            _run(scheduler, [Job(_text(engine, i, args.context), WARM_STEPS, seed=i) for i in range(args.clients)])
-            one, many = (decode_rate(engine, scheduler, n, args.context, args.steps) for n in (1, args.clients))
-        print(f"decode: one client {one:.1f} tokens/s; {args.clients} clients {many:.1f}, which is {many / one:.2f}×")
-    if args.conversation:
-        turns(engine, args.conversation)
+        others = [plain] * (args.clients - 1)
+        rows |= {f"{args.clients} clients": [*others, plain], "the same, one with a schema": [*others, WITH_SCHEMA]}
+    if args.forced_acceptance is not None:
+        forced, label = {"ds4jax_forced_acceptance": args.forced_acceptance}, f"forced to {args.forced_acceptance}"
+        rows |= {f"{name}, {label}": [own | forced for own in clients] for name, clients in rows.items()}
+    random.seed(0)
+    try:
+        for name, clients in rows.items():
+            report(name, args.url, clients, args.tokens, args.repeats)
+        if args.conversation:
+            conversation(args.url, args.conversation)
+    except OSError as error:
+        parser.exit(1, f"error: {error}\n")
 
 
 if __name__ == "__main__":
