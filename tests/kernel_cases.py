@@ -16,6 +16,7 @@ ON_GPU = jax.default_backend() == "gpu"
 WEIGHT_FORMATS = [name for name in FORMATS if name != "I32"]
 FREQUENCIES = tuple((10000 ** -np.linspace(0, 1, 32)).tolist())
 LARGE = 2.0**17  # past float16's 65,504; scaling by it rounds nothing
+ROW_EDGES = [8, 9, 16, 17, 32, 33]  # around a tensor core's tile, a warp's second fragment, and the end of decode
 BATCHES = [8, 32]  # sequences of one token, as in a server's step of decode
 
 

@@ -14,12 +14,12 @@ from ds4jax.experts.pager import Pager
 from ds4jax.experts.slots import HALF_LIFE_TOKENS
 from ds4jax.experts.traffic import Traffic
 from pallas_kernels import Backend
+from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.moe import run_experts
 from pallas_kernels.paging import fetch, fetch_ahead, place
 from pallas_kernels.paging.directory import Directory, Landed
 from pallas_kernels.quant import ExpertLayout
 
-FEW_TOKENS = 8  # a step with more is part of a prompt
 PROFILE_HALF_LIFE_TOKENS = 16384
 DECAYS = 0.5 ** (1 / HALF_LIFE_TOKENS), 0.5 ** (1 / PROFILE_HALF_LIFE_TOKENS)
 
@@ -107,7 +107,7 @@ class Pool:
         directory, tally, address = self.cache
         directory, slots, moves = place(directory, row, chosen, decays=DECAYS, backend=self.backend)
         if address is None:
-            words, made = self.pager.fetch(self.words, moves, passing=len(chosen) > FEW_TOKENS)
+            words, made = self.pager.fetch(self.words, moves, passing=len(chosen) > MAX_TOKENS)
             failed = directory.emptied(), -1
             directory, slots = jax.tree.map(lambda a, b: jnp.where(made, a, b), (directory, slots), failed)
         else:

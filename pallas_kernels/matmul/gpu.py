@@ -31,7 +31,7 @@ def _multiply_all(x: Array, tiling: Tiling, tasks: Sequence[tuple[Array, Product
     if x.shape[1] % WIDTH_MULTIPLE:
         raise ValueError(f"matmul: {x.shape[1]} columns are not a multiple of {WIDTH_MULTIPLE}")
     x = x.astype(jnp.bfloat16)
-    if tiling.size > MAX_TOKENS:
+    if tiling.ragged or tiling.size > MAX_TOKENS:
         return [Partial.of(tiled(x, store, product, tiling, dtype)) for store, product, dtype in tasks]
     outputs = simt.run(*(_kernel(product, tiling)(x, store, product, tiling, dtype) for store, product, dtype in tasks))
     return [Partial(out, (tiling.outputs, task[1].matrix.rows)) for (out,), task in zip(outputs, tasks, strict=True)]

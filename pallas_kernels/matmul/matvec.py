@@ -1,7 +1,7 @@
-"""Decode: tiles of up to eight tokens, bound by the rate at which weights arrive.
+"""Decode: tiles of up to 32 tokens, bound by the rate at which weights arrive.
 
-A warp walks along 16 rows of weights, and fetches a few steps ahead of those that it decodes. Where rows are too few to
-fill the card, a block's warps share theirs and take a stretch of the columns each; and then blocks do so too.
+A warp walks along 16 or 32 rows of weights, and fetches a few steps ahead of those it decodes. Where rows are too few
+to fill the card, a block's warps share theirs and take a stretch of the columns each; and then blocks do so too.
 """
 
 from typing import NamedTuple
@@ -15,10 +15,11 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import simt
 from pallas_kernels.matmul.decoder import PIECE, Raw
-from pallas_kernels.matmul.product import Product, Tiling, swizzle
+from pallas_kernels.matmul.product import Product, Tiling, summed_tokens, swizzle, team_sum
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
-MAX_TOKENS = 8
+MAX_TOKENS = 32
+FRAGMENT_TOKENS = 16  # for each 16 rows of a warp; with more, reading the inputs would cost more than the weights
 ROUND_PIECES = 4  # that a thread fetches at once, from each of its two rows
 ONE_ROUND_PIECES = 10  # if that is all of them: a small matrix then takes one trip to memory
 ENOUGH_WARPS = 1500  # all of them are then on an H200 at once, and none waits for another's place
@@ -51,7 +52,8 @@ def cut(product: Product, tiles: int) -> Cut:
 def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTypeLike) -> simt.Job:
     """The output has `tiling.outputs` rows for each split, and is float32 if there are several."""
     team, splits, rounds, round_steps = cut(product, tiling.tiles)
-    decoder, rows_per_thread, columns = product.decoder, product.rows_per_thread(1), product.matrix.columns
+    fragments, groups = pl.cdiv(tiling.size, FRAGMENT_TOKENS), np.arange(0, tiling.size, 8)
+    decoder, rows_per_thread, columns = product.decoder, product.rows_per_thread(fragments), product.matrix.columns
     block_rows, steps = WARPS // team * 8 * rows_per_thread, columns // decoder.step_columns
     row_tiles, block_steps = pl.cdiv(product.matrix.rows, block_rows), team * rounds * round_steps
     ragged = splits * block_steps > steps
@@ -69,7 +71,7 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
             me = simt.thread()
             turn, group = me.warp & (team - 1), me.warp >> (team.bit_length() - 1)
             first_row = (me.quad + 8 * group) * rows_per_thread + lax.rem(block, row_tiles) * block_rows
-            starts, token = product.row_starts(first_row, 1), simt.minimum(me.quad, tile.size - 1)
+            starts, token = product.row_starts(first_row, fragments), simt.minimum(me.quad + groups, tile.size - 1)
 
             def steps_of(index: Array | int) -> list[Registers]:
                 """Counted from the block's first."""
@@ -93,7 +95,7 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
                     for piece, weights in enumerate(decoder.decode(*raw, me.member, table_smem)):
                         pairs = inputs(step, piece)
                         pairs = simt.where(step + first_step < steps, pairs, 0) if ragged else pairs
-                        total = simt.mma(total, weights, pairs[None])
+                        total = simt.mma(total, weights, pairs.reshape(len(groups), -1))
                 return total
 
             def run_round(index: Array, carry: tuple[Registers, list[Raw]]) -> tuple[Registers, list[Raw]]:
@@ -108,18 +110,15 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
                 within = column & (decoder.step_columns - 1)
                 place = column - within + swizzle(within, tokens)
                 simt.copy_async(x_gmem, (sources, wanted, 0), x_smem, (tokens, place, passes))
-            carry = simt.full((1, 2, 1, 2), 0.0), fetch(0)
+            carry = simt.full((fragments, 2, len(groups), 2), 0.0), fetch(0)
             if stages or decoder.table:
                 simt.await_copies()
             if rounds > 1:  # short rounds are unrolled, so that the assembler can fetch further ahead
                 carry = lax.fori_loop(0, rounds - 1, run_round, carry, unroll=decoder.pieces <= ROUND_PIECES)
             total = multiply(rounds - 1, *carry)
             if team > 1:
-                lane = 4 * (me.id & 31)
-                simt.store(sums_smem, me.warp, lane, total.reshape(4))
-                simt.barrier()
-                total = simt.load(sums_smem, group * team + np.arange(team), lane, width=4).sum(0).reshape(1, 2, 1, 2)
-            places = 2 * me.member + np.arange(2)
+                total = team_sum(total, team, sums_smem)
+            places = summed_tokens(tiling.size)
             _, target = tile.rows(simt.minimum(places, tile.size - 1))
             target += lax.div(first_step, block_steps) * tiling.outputs
             simt.store(out_gmem, target, first_row, product.finish(total), mask=(places < tile.size) & turn.equals(0))

@@ -51,6 +51,24 @@ def swizzle(column: Registers, token: Registers) -> Registers:
     return column ^ ((column >> 4) & 8) ^ ((column >> 2) & 16) ^ ((token & 1) * 40)
 
 
+def summed_tokens(tokens: int) -> Registers:
+    """`[n, 2]`: the tokens whose sums `simt.mma` leaves with this thread, counting the padding of the last eight."""
+    return 2 * simt.thread().member + np.add.outer(np.arange(0, tokens, 8), np.arange(2))
+
+
+def team_sum(total: Registers, team: int, sums_smem: jax.Ref) -> Registers:
+    """Adds over each run of `team` warps. Four values go at a time, since the scratch of a launch's jobs adds up."""
+    me, sums = simt.thread(), []
+    lane, warps = 4 * (me.id & 31), (me.warp >> (team.bit_length() - 1)) * team + np.arange(team)
+    for i in range(len(total.value) // 4):
+        if i:
+            simt.barrier()  # the last four have been read
+        simt.store(sums_smem, me.warp, lane, total.reshape(-1, 4)[i])
+        simt.barrier()
+        sums.append(simt.load(sums_smem, warps, lane, width=4).sum(0))
+    return simt.stack(sums).reshape(*total.shape)
+
+
 def copy_table(table_gmem: jax.Ref, table_smem: jax.Ref, me: simt.Thread) -> None:
     """Starts to. See `simt.await_copies`."""
     place = 0, 4 * me.id, np.arange(0, table_gmem.shape[1], TABLE_WORDS)

@@ -54,13 +54,13 @@ def multiply(
 ) -> Registers:
     """`fetched[i]` meets step `first + i · stride` of the input.
 
-    Returns `[2, 2]`: for tokens `2 · member` and the next, the thread's two rows.
+    Returns `[n, 2, 2]`: for each of the thread's `summed_tokens`, its two rows.
     """
-    me, decoder, total = simt.thread(), DECODERS[matrix.format.name], simt.full((1, 2, 1, 2), 0.0)
-    token = simt.minimum(me.quad, x_smem.shape[0] - 1)
+    me, decoder, groups = simt.thread(), DECODERS[matrix.format.name], np.arange(0, x_smem.shape[0], 8)
+    token, total = simt.minimum(me.quad + groups, x_smem.shape[0] - 1), simt.full((1, 2, len(groups), 2), 0.0)
     column = decoder.column(me.member, 0) + first * decoder.step_columns
     for i, raw in enumerate(fetched):
         for piece, weights in enumerate(decoder.decode(*raw, me.member, None)):
             offset = i * stride * decoder.step_columns + decoder.column(0, piece)
-            total = simt.mma(total, weights, simt.load(x_smem, token, column, offset, width=PIECE)[None])
-    return total.reshape(2, 2).transpose(1, 0)
+            total = simt.mma(total, weights, simt.load(x_smem, token, column, offset, width=PIECE))
+    return total[0].transpose(1, 2, 0)

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import WIDTH_MULTIPLE, simt
 from pallas_kernels.matmul.decoder import PIECE, Raw
-from pallas_kernels.matmul.product import Product, Tiling, swizzle
+from pallas_kernels.matmul.product import Product, Tiling, summed_tokens, swizzle
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 TILE_TOKENS = (16, 32, 64)
@@ -83,7 +83,7 @@ def tiled(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DType
 
             stage(0)
             total, _ = lax.fori_loop(0, chunks, run_chunk, (simt.full((FRAGMENTS, 2, len(groups), 2), 0.0), fetch(0)))
-            places = 2 * me.member + np.add.outer(groups, np.arange(2))
+            places = summed_tokens(size)
             _, targets = tile.rows(simt.minimum(places, tile.size - 1))
             simt.store(out_gmem, targets, first_row, product.finish(total), mask=places < tile.size)
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import simt
 from pallas_kernels.matmul import small
+from pallas_kernels.matmul.product import summed_tokens, team_sum
 from pallas_kernels.matmul.small import ROWS, load
 from pallas_kernels.mixer.reference import Written
 from pallas_kernels.quant import QuantMatrix
@@ -60,11 +61,8 @@ def down(streams: Array, written: Written | None, norm: Array, matrix: QuantMatr
             values = load_streams(streams_gmem, written, group, lax.div(span, spans // count), (column, offsets, 2))
             simt.store(x_smem, group, 2 * me.id, values * gain, offsets)
         simt.barrier()
-        total, lane = small.multiply(matrix, fetched, x_smem, me.warp, WARPS), 4 * (me.id & 31)
-        simt.store(sums_smem, me.warp, lane, total.reshape(4))
-        simt.barrier()
-        total = simt.load(sums_smem, np.arange(WARPS), lane, width=4).sum(0).reshape(2, 2)
-        token = 2 * me.member + np.arange(2)
+        total = team_sum(small.multiply(matrix, fetched, x_smem, me.warp, WARPS), WARPS, sums_smem)
+        token = summed_tokens(tokens)
         mask = (token < tokens) & me.warp.equals(0)
         simt.store(parts_gmem, token + span * tokens, first_row, total, mask=mask)
 
@@ -89,7 +87,7 @@ def up(
         factors_gmem, norm_gmem, parts_gmem, x_gmem, shares_gmem, low_smem = refs
         me = simt.thread()
         stream, column = me.quad & (count - 1), 2 * (me.id >> (2 + bits)) + block * (WARPS * ROWS // count)
-        row, wanted = stream * embed + column, 2 * me.member + np.arange(2)
+        row, wanted = stream * embed + column, summed_tokens(tokens)
         token = simt.minimum(wanted, tokens - 1)
         values = load(streams_gmem, token, row, width=2)
         factor = load(factors_gmem, token, stream)

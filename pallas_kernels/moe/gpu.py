@@ -15,6 +15,7 @@ from pallas_kernels.quant import ExpertLayout
 from pallas_kernels.simt import Registers
 
 HEADROOM = 1.3  # over an expert's mean share of the pairs, so that most experts fit one tile
+SPARE_PAIRS = 64  # beyond one for each expert; with more, sorting them costs less than reading experts again
 
 
 def _pair_by_pair(slots: Array, share: int) -> Tiling:
@@ -43,11 +44,12 @@ def _by_expert(slots: Array, share: int, experts: int) -> Tiling:
 
 def run_experts(x: Array, pool: Array, slots: Array, layout: ExpertLayout, limit: float, experts: int) -> Array:
     tokens, active = slots.shape
+    unsorted = tokens <= MAX_TOKENS and slots.size <= experts + SPARE_PAIRS
 
     def tiling(share: int) -> Tiling:
         """Pair p reads input row `p // share`."""
         flat = slots.reshape(-1)
-        return _pair_by_pair(flat, share) if tokens <= MAX_TOKENS else _by_expert(flat, share, experts)
+        return _pair_by_pair(flat, share) if unsorted else _by_expert(flat, share, experts)
 
     if layout.gate.format == layout.up.format:
         hidden = multiply(x, pool, Product(layout.gate, layout.up, limit), tiling(active), jnp.bfloat16)

@@ -10,16 +10,19 @@ from pallas_kernels import simt
 from pallas_kernels.matmul import Partial, small
 from pallas_kernels.matmul.decoders import DECODERS
 from pallas_kernels.matmul.matvec import MAX_TOKENS
+from pallas_kernels.matmul.product import summed_tokens
 from pallas_kernels.quant import QuantMatrix
 from pallas_kernels.simt import THREADS, WARPS
 
 MAX_ROW_BYTES = 1280  # a quad holds two whole rows in its registers
+MAX_INPUTS = 48 * 1024  # in bfloat16, they and their skew fit the 99 KiB of a block
 BLOCK_ROWS = WARPS * small.ROWS
 
 
 def fits_beside(tokens: int, down: QuantMatrix) -> bool:
     decoder, narrow = DECODERS.get(down.format.name), down.format.raw_bytes(down.columns) <= MAX_ROW_BYTES
-    return tokens <= MAX_TOKENS and narrow and down.columns % THREADS == 0 and decoder is not None and not decoder.table
+    few = tokens <= min(MAX_TOKENS, MAX_INPUTS // down.columns)
+    return few and narrow and down.columns % THREADS == 0 and decoder is not None and not decoder.table
 
 
 def shared_expert(gate: Partial, up: Partial, down: QuantMatrix) -> simt.Job:
@@ -27,7 +30,7 @@ def shared_expert(gate: Partial, up: Partial, down: QuantMatrix) -> simt.Job:
 
     def body(block: Array, gate: Partial, up: Partial, down: QuantMatrix, out_gmem: jax.Ref, x_smem: jax.Ref) -> None:
         me = simt.thread()
-        row, token = 2 * (me.id >> 2) + block * BLOCK_ROWS, 2 * me.member + np.arange(2)
+        row, token = 2 * (me.id >> 2) + block * BLOCK_ROWS, summed_tokens(tokens)
         fetched = small.fetch(down, row)
         for group in small.token_groups(tokens):
             gates, ups = (y.load(group, me.id, passes, pinned=True) for y in (gate, up))

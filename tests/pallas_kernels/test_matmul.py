@@ -8,7 +8,7 @@ from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.tiled import TILE_TOKENS
 from pallas_kernels.quant import FORMATS, Part
-from tests.kernel_cases import BATCHES, LARGE, WEIGHT_FORMATS, assert_near, normal, on_kernels, random_matrix
+from tests.kernel_cases import LARGE, ROW_EDGES, WEIGHT_FORMATS, assert_near, normal, on_kernels, random_matrix
 
 # A weight is rounded to bfloat16 at most twice, by 0.17% RMS each time; the worst of 10⁵ outputs is 5 deviations off.
 TOLERANCE = 0.015
@@ -36,7 +36,7 @@ def test_a_tall_matrix_in_bytes(monkeypatch, name):
     assert_near(on_kernels(matmul, x, matrix, groups=1), x @ np.asarray(matrix.decode(), np.float64).T, 2e-4)
 
 
-@pytest.mark.parametrize("tokens", [*BATCHES, TILE_TOKENS[0] + 1, TILE_TOKENS[-1], TILE_TOKENS[-1] + 1])
+@pytest.mark.parametrize("tokens", [*ROW_EDGES, TILE_TOKENS[-1], TILE_TOKENS[-1] + 1])
 def test_token_tile_edges(tokens):
     check("Q8_0", tokens, rows=129, columns=128)
 
@@ -49,7 +49,7 @@ def test_activations_past_float16(name, tokens):
     assert_near(on_kernels(matmul, x, matrix, groups=1), x @ np.asarray(matrix.decode(), np.float64).T, TOLERANCE)
 
 
-@pytest.mark.parametrize("tokens", [*BATCHES, TILE_TOKENS[0] + 1])
+@pytest.mark.parametrize("tokens", [8, 17, MAX_TOKENS + 1])
 def test_padding_of_nan_changes_no_other_token(tokens):
     rng, real = np.random.default_rng(0), np.arange(tokens) % (tokens - 1) > 0
     matrix, x = random_matrix(rng, "Q8_0", 129, 128), normal(rng, tokens, 128)
@@ -58,16 +58,18 @@ def test_padding_of_nan_changes_no_other_token(tokens):
 
 
 @pytest.mark.parametrize(("name", "columns"), [("Q8_0", 3072), ("F16", 4096), ("IQ2_XXS", 7168)])
-def test_long_rows_in_several_rounds_or_splits(name, columns):
-    check(name, 2, rows=24, columns=columns)
+@pytest.mark.parametrize("tokens", [2, 17])
+def test_long_rows_in_several_rounds_or_splits(name, columns, tokens):
+    check(name, tokens, rows=24, columns=columns)
 
 
 @pytest.mark.parametrize(("enough", "team"), [(3, 1), (6, 2)])
-def test_many_rows_leave_a_warp_more_of_the_columns(monkeypatch, enough, team):
+@pytest.mark.parametrize("tokens", [3, 17])
+def test_many_rows_leave_a_warp_more_of_the_columns(monkeypatch, enough, team, tokens):
     monkeypatch.setattr(matvec, "ENOUGH_WARPS", enough)
     columns = 1152 + 256 * team  # a shape for each, since programs are kept
     assert matvec.cut(Product(Part(FORMATS["Q8_0"], 41, columns)), 1).team == team
-    check("Q8_0", 3, rows=41, columns=columns)
+    check("Q8_0", tokens, rows=41, columns=columns)
 
 
 def test_inputs_too_many_for_shared_memory():
@@ -84,12 +86,12 @@ def test_rows_that_no_kernel_reads_go_to_the_reference():
     assert_near(on_kernels(project, x, [Projection(matrix)])[0].total(), expected, TOLERANCE)
 
 
-@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("tokens", [3, 17, 70])
 def test_groups(tokens):
     check("Q8_0", tokens, rows=3 * 24, columns=256, groups=3)
 
 
-@pytest.mark.parametrize("tokens", [2, MAX_TOKENS + 1])
+@pytest.mark.parametrize("tokens", [2, MAX_TOKENS, MAX_TOKENS + 1])
 def test_projections_of_several_formats_with_splits_and_swiglu(tokens):
     rng = np.random.default_rng(0)
     plain, gated, x = (

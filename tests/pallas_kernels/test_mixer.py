@@ -5,7 +5,7 @@ import pytest
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.small import TOKENS_AT_ONCE
 from pallas_kernels.mixer import Written, mix_streams
-from tests.kernel_cases import LARGE, assert_near, in_parts, normal, on_kernels, random_matrix
+from tests.kernel_cases import LARGE, ROW_EDGES, assert_near, in_parts, normal, on_kernels, random_matrix
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,7 @@ from tests.kernel_cases import LARGE, assert_near, in_parts, normal, on_kernels,
         (1, 2, 1536, 128, ("BF16", "BF16"), True),  # two spans a stream; the shares start a pass and a tile
         (TOKENS_AT_ONCE + 1, 4, 256, 320, ("Q8_0", "Q8_0"), True),
         (MAX_TOKENS, 1, 256, 24, ("Q4_0", "F32", "F16"), True),  # none is read as it is stored
+        *((tokens, 2, 256, 64, ("BF16", "BF16"), True) for tokens in ROW_EDGES[:4]),
         (2, 4, 256, 64, ("F16", "BF16"), False),
         (MAX_TOKENS + 1, 4, 256, 64, ("BF16", "BF16"), True),
         (2, 3, 128, 32, ("Q8_0", "Q8_0"), False),  # a shape that only prefill's way takes

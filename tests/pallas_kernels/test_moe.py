@@ -103,7 +103,7 @@ def test_a_batch_on_one_expert_with_empty_rows_and_activations_past_float16(batc
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs an 18 GiB pool on a GPU")
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, MAX_TOKENS + 1])
 def test_last_slot_lies_past_word_2_to_the_32(tokens):
     (x, pool, slots), options, expected = case(Q2, np.zeros((tokens, 1)).astype(int))
     last = 2**32 // pool.shape[1] + 1

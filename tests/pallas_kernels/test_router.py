@@ -4,7 +4,7 @@ import pytest
 from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
 from pallas_kernels.router.gpu import LANES
 from pallas_kernels.simt import WARPS
-from tests.kernel_cases import BATCHES, assert_near, in_parts, normal, on_kernels, random_matrix
+from tests.kernel_cases import BATCHES, ROW_EDGES, assert_near, in_parts, normal, on_kernels, random_matrix
 
 ACTIVE, SCALE, TOKENS = 6, 1.5, WARPS + 1
 
@@ -49,7 +49,10 @@ def test_softmax_with_ties_and_logits_of_any_size():
     assert len(set(chosen[-1]) & set(range(513))) == 10
 
 
-@pytest.mark.parametrize(("name", "tokens", "rows", "columns"), [("IQ4_NL", 1, 65, 384), ("Q2_0", 5, 64, 128)])
+@pytest.mark.parametrize(
+    ("name", "tokens", "rows", "columns"),
+    [("IQ4_NL", 1, 65, 384), *(("Q2_0", n, 64, 128) for n in (5, *ROW_EDGES[:-1]))],
+)
 def test_a_shared_expert_beside_the_router(name, tokens, rows, columns):
     rng = np.random.default_rng(0)
     products = [in_parts(normal(rng, tokens, 1, width)) for width in (LANES, columns, columns)]
@@ -59,3 +62,8 @@ def test_a_shared_expert_beside_the_router(name, tokens, rows, columns):
     expected = route_beside_shared(*products, down, active=2, dtype="float32", backend="reference")
     np.testing.assert_array_equal(got[0], expected[0])
     assert_near(got[2], expected[2], 0.02)  # the weights and the input are rounded to bfloat16
+
+
+@pytest.mark.parametrize(("tokens", "columns"), [(ROW_EDGES[-1], 128), (32, 2048)])
+def test_a_shared_expert_whose_inputs_would_not_fit_a_block(tokens, columns):
+    assert not fits_beside(tokens, random_matrix(np.random.default_rng(0), "Q2_0", 64, columns))
