@@ -11,4 +11,9 @@ def runnable_cases(tokens: int) -> list[Case]:
 
 
 def every_case(tokens: int) -> list[Case]:
-    return [*runnable_cases(tokens), *host.paging_cases(tokens), *host.record_cases(tokens)]
+    return [
+        *runnable_cases(tokens),
+        *host.paging_cases(tokens),
+        *host.record_cases(tokens),
+        *host.mailbox_cases(tokens),
+    ]

@@ -10,6 +10,8 @@ from jax import Array
 
 from benchmarks.cases.deepseek import ACTIVE, EXPERTS
 from benchmarks.cases.operands import SLOTS, Case, floats
+from pallas_kernels.mailbox import post, receive
+from pallas_kernels.mailbox.layout import MAX_MASKS, row_words
 from pallas_kernels.paging import fetch, fetch_ahead, place
 from pallas_kernels.paging.directory import TALLY_SIZE, Directory, Landed
 from pallas_kernels.rows import row_shapes
@@ -33,6 +35,18 @@ def paging_cases(tokens: int) -> Iterator[Case]:
         yield Case("fetch", fetch, fetched, 0, 0, in_place=2)
         ahead = functools.partial(fetch_ahead, record_words=words)
         yield Case("fetch ahead", ahead, lambda: (ints(1), ints(2), ints(TALLY_SIZE)), 0, 0)
+
+
+def mailbox_cases(tokens: int) -> Iterator[Case]:
+    """For Qwen's vocabulary, and a report with 20 log-probabilities for each token."""
+    ints, vocab = functools.partial(jnp.zeros, dtype=jnp.int32), 248_320
+    width = row_words(vocab // 32)
+    if tokens <= MAX_MASKS:
+        yield Case(
+            "mailbox post", functools.partial(post, width=width), lambda: (ints(2), ints(()), ints(48 * tokens)), 0, 0
+        )
+        receiving = functools.partial(receive, count=tokens, width=width)
+        yield Case("mailbox receive", receiving, lambda: (ints(2), ints(()), True, floats(tokens, vocab)), 0, 0)
 
 
 def record_cases(tokens: int) -> Iterator[Case]:

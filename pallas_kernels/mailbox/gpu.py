@@ -10,7 +10,7 @@ from pallas_kernels import simt
 from pallas_kernels.mailbox import layout
 from pallas_kernels.mailbox.layout import TILE_WORDS
 from pallas_kernels.simt import THREADS
-from pallas_kernels.simt.remote import await_remote, fence_remote, load_remote, store_remote
+from pallas_kernels.simt.remote import await_remote, load_remote, store_remote
 
 
 def post(address: Array, step: Array, report: Array, width: int) -> Array:
@@ -26,9 +26,9 @@ def post(address: Array, step: Array, report: Array, width: int) -> Array:
             row, columns = (step & (layout.RING - 1)) + layout.FIRST_REPORT, np.arange(0, report.size, TILE_WORDS)
             words = simt.load(report_gmem, 0, 4 * me.id, columns, width=4)
             store_remote(box, width, row, 4 * me.id + columns, words, mask=me.id < THREADS)
-            fence_remote()
             simt.barrier()
-            store_remote(box, width, jnp.int32(0), layout.POSTED, simt.full((4,), step + 1), mask=me.id.equals(0))
+            posted = simt.full((4,), step + 1)
+            store_remote(box, width, jnp.int32(0), layout.POSTED, posted, mask=me.id.equals(0), release=True)
 
     return kernel(address, step[None], report)[0, 0]
 

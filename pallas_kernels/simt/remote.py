@@ -49,9 +49,20 @@ def load_remote(
 
 
 def store_remote(
-    address: tuple[Array, Array], row_words: int, row: Array, column: Operand, words: Registers, *, mask: Registers
+    address: tuple[Array, Array],
+    row_words: int,
+    row: Array,
+    column: Operand,
+    words: Registers,
+    *,
+    mask: Registers,
+    release: bool = False,
 ) -> None:
-    """The reverse of `load_remote`, where `mask` holds. Only a later launch may read those words."""
+    """The reverse of `load_remote`, where `mask` holds. Only a later launch may read those words.
+
+    The host may poll for a `release`, and then sees all that the block stored before its last barrier.
+    """
+    opcode = "fence.acq_rel.sys; @p st.volatile.global" if release else "st.global"
     operands = broadcast(*address, row, column, mask.astype(jnp.int32), *(words[..., i] for i in range(4)))
 
     def twin(low: np.ndarray, high: np.ndarray, rows: np.ndarray, columns: np.ndarray, *rest: np.ndarray) -> None:
@@ -62,16 +73,11 @@ def store_remote(
 
     def build(*operands: list) -> None:
         text = f"{{.reg .b64 a; .reg .pred p; mov.b64 a, {{$0, $1}}; mad.wide.u32 a, $2, {4 * row_words}, a; "
-        text += "mad.wide.u32 a, $3, 4, a; setp.ne.s32 p, $4, 0; @p st.global.v4.b32 [a], {$5,$6,$7,$8};}"
+        text += "mad.wide.u32 a, $3, 4, a; setp.ne.s32 p, $4, 0; @p " + opcode + ".v4.b32 [a], {$5,$6,$7,$8};}"
         for inputs in zip(*operands, strict=True):
             lowering.ptx(text, inputs)
 
     primitive(twin, build, [x.value for x in operands], 0, jnp.int32)
-
-
-def fence_remote() -> None:
-    """The host sees this thread's earlier stores before any that come after."""
-    primitive(lambda *_: None, lambda *_: lowering.ptx("fence.acq_rel.sys;", []), [full((), 0).value], 0, jnp.int32)
 
 
 def poll(words: Int32[np.ndarray, " words"], least: int, seconds: float) -> np.int32:
