@@ -24,14 +24,21 @@ class Link:
     """On a CPU the device's memory is the host's."""
 
     overlaps = False  # uploads may go on while a program runs
+    _pinning = True
 
-    def pin(self, memory: np.ndarray) -> bool:
+    def register(self, memory: np.ndarray) -> bool:
         """Makes uploads from it quick. Returns whether kernels can now read it, at its own address."""
         return True
 
-    def register(self, memory: np.ndarray) -> bool:
-        """`pin`, but a failure raises."""
-        return True
+    def pin(self, memory: np.ndarray) -> bool:
+        """`register`, for memory that can do without: after one failure, it warns and tries no more."""
+        try:
+            return self._pinning and self.register(memory)
+        except Ds4jaxError as error:
+            pinning, self._pinning = self._pinning, False
+            if pinning:
+                warnings.warn(f"no more RAM can be pinned, so experts will move more slowly ({error})", stacklevel=1)
+            return False
 
     def upload(self, address: int, values: np.ndarray) -> None:
         """Starts a copy to the device. `values` must stay as they are until `wait`."""
@@ -67,8 +74,7 @@ class CudaLink(Link):
     overlaps = True
 
     def __init__(self, ordinal: int) -> None:
-        self._ordinal, self._pinning = ordinal, True
-        self._pinned: list[np.ndarray] = []
+        self._ordinal, self._pinned = ordinal, list[np.ndarray]()
         with cuda.on_card(ordinal):
             self._stream = cuda.ask("cuStreamCreate", _NON_BLOCKING)
             self._context = cuda.ask("cuCtxGetCurrent")
@@ -86,15 +92,6 @@ class CudaLink(Link):
             cuda.call("cuMemHostRegister_v2", memory.ctypes.data, memory.nbytes, _PORTABLE_AND_MAPPED)
             self._pinned.append(memory)
             return cuda.ask("cuMemHostGetDevicePointer_v2", memory.ctypes.data, 0) == memory.ctypes.data
-
-    def pin(self, memory: np.ndarray) -> bool:
-        try:
-            return self._pinning and self.register(memory)
-        except Ds4jaxError as error:
-            pinning, self._pinning = self._pinning, False
-            if pinning:
-                warnings.warn(f"no more RAM can be pinned, so experts will move more slowly ({error})", stacklevel=1)
-            return False
 
     def upload(self, address: int, values: np.ndarray) -> None:
         self._call("cuMemcpyHtoDAsync_v2", address, values.ctypes.data, values.nbytes, self._stream)

@@ -1,27 +1,24 @@
 """Making pools, and filling them and the RAM behind them."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float32
 
 from converters import ModelFiles
 from ds4jax.experts.host import READS_IN_FLIGHT, HostCache
 from ds4jax.experts.link import link_to
-from ds4jax.experts.pager import Pager
+from ds4jax.experts.pager import Advance, Pager
 from ds4jax.experts.pool import DECAYS, Cache, Pool
+from ds4jax.experts.profile import Profile
 from ds4jax.experts.slots import HALF_LIFE_TOKENS
 from ds4jax.experts.traffic import Traffic
 from pallas_kernels import Backend, Kernels
 from pallas_kernels.paging.directory import EMPTY, Directory, stride_words
 from pallas_kernels.quant import ExpertLayout
 from pallas_kernels.simt.remote import address_of
-
-Advance = Callable[[int], None]  # is told of the bytes loaded
 
 
 class PoolPlan(NamedTuple):
@@ -39,56 +36,43 @@ class PoolPlan(NamedTuple):
     def host_bytes(self) -> int:
         return (self.host_slots + READS_IN_FLIGHT) * 4 * stride_words(self.layout.record_words)
 
-    def warm_keys(self, profile: Float32[np.ndarray, "layers experts"]) -> np.ndarray:
+    def warm_keys(self, profile: Profile) -> np.ndarray:
         """The most used experts of a profile, as many as fit."""
         uses = profile[list(self.layers)].ravel()
         return np.sort(np.argsort(-uses, kind="stable")[: min(self.slots, np.count_nonzero(uses))])
 
-    def loaded_bytes(self, profile: Float32[np.ndarray, "layers experts"]) -> int:
+    def loaded_bytes(self, profile: Profile) -> int:
         """What `streaming_pool` loads."""
         return (self.keys * (self.host_slots == self.keys) + len(self.warm_keys(profile))) * self.layout.record_bytes
 
 
-def _pager(files: ModelFiles, plan: PoolPlan, device: jax.Device, *, direct: bool) -> Pager:
+def _filled(
+    files: ModelFiles, plan: PoolPlan, keys: np.ndarray, device: jax.Device, advance: Advance, *, direct: bool
+) -> tuple[Pager, jax.Array]:
+    """A pool's words, with these keys in its first slots. If RAM is to hold every expert, they are read in order."""
     link, half_life = link_to(device), HALF_LIFE_TOKENS * len(plan.layers)  # a token makes a request in each layer
     host = HostCache(files, plan.layout.record_words, plan.host_slots, link, half_life=half_life, direct=direct)
-    return Pager(host, link, plan.layers, plan.experts)
-
-
-def _filled(pager: Pager, plan: PoolPlan, keys: np.ndarray, device: jax.Device, advance: Advance) -> jax.Array:
-    """A pool's words, with these keys in its first slots."""
+    if plan.host_slots == plan.keys:
+        everything = [(layer, expert) for layer in plan.layers for expert in range(plan.experts)]
+        host.fetch(everything, lambda _, record, __: advance(record.nbytes), passing=True)
     words = jnp.zeros((plan.slots, plan.layout.record_words), jnp.int32, device=device).block_until_ready()
-    moves = {key: slot for slot, key in enumerate(keys.tolist())}
+    pager, moves = Pager(host, link, plan.layers, plan.experts), {key: slot for slot, key in enumerate(keys.tolist())}
     pager.copy(words.unsafe_buffer_pointer(), moves, passing=True, advance=advance)
     pager.traffic = Traffic()
-    return words
+    return pager, words
 
 
 def resident_pool(files: ModelFiles, plan: PoolPlan, device: jax.Device, backend: Backend, advance: Advance) -> Pool:
     """It reads through the file cache, which can then serve the next start."""
-    words = _filled(_pager(files, plan, device, direct=False), plan, np.arange(plan.keys), device, advance)
+    _, words = _filled(files, plan, np.arange(plan.keys), device, advance, direct=False)
     return Pool(words, plan.layout, plan.layers, plan.experts, backend)
 
 
-def pager_for(files: ModelFiles, plan: PoolPlan, device: jax.Device, advance: Advance) -> Pager:
-    """If RAM is to hold every expert, they are read now, in the order of their keys."""
-    pager = _pager(files, plan, device, direct=True)
-    if plan.host_slots == plan.keys:
-        everything = [(layer, expert) for layer in plan.layers for expert in range(plan.experts)]
-        pager.host.fetch(everything, lambda _, record, __: advance(record.nbytes), passing=True)
-    return pager
-
-
 def streaming_pool(
-    pager: Pager,
-    plan: PoolPlan,
-    profile: Float32[np.ndarray, "layers experts"],
-    device: jax.Device,
-    backend: Backend,
-    advance: Advance,
+    files: ModelFiles, plan: PoolPlan, profile: Profile, device: jax.Device, backend: Backend, advance: Advance
 ) -> Pool:
     keys, long_run = plan.warm_keys(profile), profile[list(plan.layers)]
-    words = _filled(pager, plan, keys, device, advance)
+    pager, words = _filled(files, plan, keys, device, advance, direct=True)
     # However long the profile's history, it weighs like one half-life of tokens that each chose one expert.
     recent = long_run * np.minimum(1, HALF_LIFE_TOKENS / np.maximum(1, long_run.sum(1, keepdims=True)))
     owners = np.pad(keys, (0, plan.slots - keys.size), constant_values=EMPTY).astype(np.int32)

@@ -16,6 +16,8 @@ from ds4jax.experts.slots import Key
 from ds4jax.experts.traffic import Traffic
 from pallas_kernels.paging.directory import TALLY_SIZE, WAITED
 
+type Advance = Callable[[int], None]  # is told of the bytes loaded
+
 
 class Pager:
     """An exception in a callback would cost the step its donated buffers. So it is kept for `take_error`, and until
@@ -28,22 +30,12 @@ class Pager:
         self.tally = np.zeros(TALLY_SIZE, np.int32)  # as it was when last added to `traffic`
         self._error: BaseException | None = None
 
-    def _named(self, key: int) -> Key:
-        return self._layers[key // self._experts], key % self._experts
-
-    def copy(
-        self,
-        pool_address: int,
-        moves: Mapping[int, int],
-        *,
-        passing: bool,
-        advance: Callable[[int], None] | None = None,
-    ) -> None:
-        """Fills each key's slot, and waits. `advance` is told of the bytes copied."""
-        slots = {self._named(key): slot for key, slot in moves.items()}
+    def copy(self, address: int, moves: Mapping[int, int], *, passing: bool, advance: Advance | None = None) -> None:
+        """Fills each key's slot in the pool at this address, and waits."""
+        slots = {(self._layers[key // self._experts], key % self._experts): slot for key, slot in moves.items()}
 
         def deliver(key: Key, record: np.ndarray, from_disk: bool) -> None:
-            self.link.upload(pool_address + slots[key] * record.nbytes, record)
+            self.link.upload(address + slots[key] * record.nbytes, record)
             self.traffic.from_disk += from_disk
             self.traffic.from_ram += not from_disk
             self.traffic.moved_bytes += record.nbytes

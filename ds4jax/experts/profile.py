@@ -17,22 +17,18 @@ MAX_BYTES = 16 << 20
 MAX_USES = 1e9
 REMEDY = "name another file, or delete this one"
 
-Uses = dict[int, list[float]]  # of each expert, by layer
+type Profile = Float32[np.ndarray, "layers experts"]
+type Uses = dict[int, list[float]]  # of each expert, by layer
 
 
-def read_profile(path: Path, shape: tuple[int, int]) -> Float32[np.ndarray, "layers experts"]:
-    """A file that is not there yet is a profile of no uses. Whether it could be written is checked too."""
-    if not os.access(folder := os.path.dirname(os.path.realpath(path)), os.W_OK) and not os.path.exists(path):
+def read_profile(path: Path, shape: tuple[int, int]) -> Profile:
+    """A file that is empty, or is not there yet but could be written, is a profile of no uses."""
+    folder = os.path.dirname(target := os.path.realpath(path))
+    if (absent := not os.path.lexists(target)) and not os.access(folder, os.W_OK):
         raise Ds4jaxError(f"{path}: the expert profile cannot be written: {folder} is missing or read-only")
-    try:
-        size_bytes = path.stat().st_size
-    except FileNotFoundError:
+    if absent or (os.path.isfile(path) and not path.stat().st_size):
         return np.zeros(shape, np.float32)
-    except OSError as error:
-        raise Ds4jaxError(f"{path}: {error.strerror}") from error
-    if path.is_file() and not size_bytes:
-        return np.zeros(shape, np.float32)
-    if size_bytes > MAX_BYTES or (content := read_json(path, MAX_BYTES)).get("format") != FORMAT:
+    if (content := read_json(path, MAX_BYTES)).get("format") != FORMAT:
         raise Ds4jaxError(f"{path}: not a ds4jax expert profile; {REMEDY}")
     if (version := content.get("version")) != VERSION:
         raise Ds4jaxError(

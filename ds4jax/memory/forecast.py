@@ -1,13 +1,15 @@
 """The speed to expect of a plan, from a second's measurement of this machine."""
 
+import functools
 import math
-import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import optimization_barrier
 
 from converters import ModelFiles
 from ds4jax.experts.host import READS_IN_FLIGHT, HostCache
@@ -31,12 +33,7 @@ class Rates(NamedTuple):
 
 
 def _least_seconds(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(timeit.repeat(lambda: jax.block_until_ready(run()), number=1, repeat=4))
 
 
 def link_rate(device: jax.Device) -> float:
@@ -58,9 +55,8 @@ def disk_rate(files: ModelFiles) -> float:
     host = HostCache(files, layout.record_words, 0, Link(), half_life=1, direct=True)
     host.memory[...] = 0
     keys = [(0, expert) for expert in range(min(files.config["expert_count"], 3 * READS_IN_FLIGHT))]
-    start = time.perf_counter()
-    host.fetch(keys, lambda *_: None, passing=True)
-    return len(keys) * layout.record_bytes / (time.perf_counter() - start)
+    seconds = timeit.timeit(lambda: host.fetch(keys, lambda *_: None, passing=True), number=1)
+    return len(keys) * layout.record_bytes / seconds
 
 
 def measure_rates(files: ModelFiles, device: jax.Device) -> Rates:
@@ -69,11 +65,7 @@ def measure_rates(files: ModelFiles, device: jax.Device) -> Rates:
     data = jax.random.normal(jax.device_put(jax.random.key(0), device), (SAMPLE_BYTES // 2 // SIDE, SIDE), jnp.bfloat16)
 
     def seconds(operation: Callable[[jax.Array], jax.Array]) -> float:
-        chain = jax.jit(
-            lambda x: jax.lax.fori_loop(
-                0, rounds, lambda _, x: jax.lax.optimization_barrier(operation(x)), x, unroll=True
-            )
-        )
+        chain = jax.jit(lambda x: functools.reduce(lambda x, _: optimization_barrier(operation(x)), range(rounds), x))
         return _least_seconds(lambda: chain(data)) / rounds
 
     memory = 2 * data.nbytes / seconds(jnp.negative)

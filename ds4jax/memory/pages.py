@@ -1,5 +1,6 @@
 """A sequence's state on a device, and moving it in parts: full *pages* of its KV cache, then a *tail* with the rest."""
 
+import io
 from collections.abc import Buffer, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ def _scatter(groups: list[Group], tree: Any, slot: Array, page: Array, stacks: S
 
 
 class Pages:
-    """Part `length // PAGE_TOKENS` of a sequence is its tail, and those before are pages. Writing consumes the caches."""
+    """A sequence's part `length // PAGE_TOKENS` is its tail, and those before are pages. Writing consumes caches."""
 
     def __init__(self, shapes: Caches, device: jax.Device) -> None:
         """`shapes` are those of one sequence, with a context of one page."""
@@ -113,16 +114,19 @@ class Pages:
     def read(self, caches: Caches, slot: int, part: int, length: int) -> bytes | None:
         """Only a sequence's present tail can be read. A state that holds NaN or infinity gives None."""
         stacks, finite = jax.device_get(self.gather(caches, slot, part, length))
-        used = zip(stacks, self.shapes(part, length), strict=True)
-        return b"".join(stack[:rows].ravel().view(np.uint8).data for stack, (_, rows) in used) if all(finite) else None
+        return self.packed(part, length, stacks) if all(finite) else None
 
     def write(self, caches: Caches, slot: int, part: int, length: int, data: Buffer | None) -> Caches:
         """From `size_bytes` of data, or from zeros."""
-        stacks, offset_bytes = [], 0
+        return self.scatter(caches, slot, part, jax.device_put(self.unpacked(part, length, data), self._device))
+
+    def packed(self, part: int, length: int, stacks: Stacks) -> bytes:
+        used = zip(stacks, self.shapes(part, length), strict=True)
+        return b"".join(stack[:rows].ravel().view(np.uint8).data for stack, (_, rows) in used)
+
+    def unpacked(self, part: int, length: int, data: Buffer | None) -> Stacks:
+        stacks, source = [], io.BytesIO(data or b"")
         for like, rows in self.shapes(part, length):
             stacks.append(stack := np.zeros(like.shape, like.dtype))
-            if data is not None:
-                target = stack[:rows].ravel().view(np.uint8)
-                target[:] = np.frombuffer(data, np.uint8, target.size, offset_bytes)
-                offset_bytes += target.size
-        return self.scatter(caches, slot, part, jax.device_put(stacks, self._device))
+            source.readinto(stack[:rows].ravel().view(np.uint8))
+        return stacks

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import numpy as np
-from jaxtyping import Float32
+import psutil
 
 from converters import Ds4jaxError, ModelFiles
 from ds4jax.checks import budget_bytes, chunk_setting, parallel_setting
 from ds4jax.experts.loading import PoolPlan
+from ds4jax.experts.profile import Profile
 from ds4jax.models.base import Footprint
+from ds4jax.options import LoadOptions
 
 MIB, GIB = 2**20, 2**30
 AUTO_CONTEXTS = (32768, 16384, 8192, 4096, 2048)  # the first whose state is within its share
@@ -33,7 +34,14 @@ class DraftBytes(NamedTuple):
     cache: int = 0  # for each sequence
 
 
-NO_DRAFT = DraftBytes()
+class Room(NamedTuple):
+    """What is free for one device's layers."""
+
+    device: jax.Device
+    device_bytes: int
+    host_bytes: int
+    host: str = ""  # stages with the same one share their RAM
+    set_aside: int = 0  # bytes of scratch for the kernels' references, which `device_bytes` leaves out
 
 
 class StagePlan(NamedTuple):
@@ -56,10 +64,10 @@ class Plan:
     pools: tuple[PoolPlan, ...]
     streaming: bool
     process_bytes: int  # of RAM, besides the above
-    parallel: int = 1  # sequences decoded together
+    parallel: int  # sequences decoded together
+    kv_resident: int | None  # tokens whose keys and values the device holds, if not all
+    kv_ram_bytes: int  # of all sequences, pinned
     stages: tuple[StagePlan, ...] = ()  # if the model is split: the figures above are then their sums
-    kv_resident: int | None = None  # tokens whose keys and values the device holds, if not all
-    kv_ram_bytes: int = 0  # of all sequences, pinned
 
     @property
     def pool_bytes(self) -> int:
@@ -78,7 +86,7 @@ class Plan:
         """For experts, and for reading them."""
         return sum(pool.host_bytes for pool in self.pools)
 
-    def loaded_bytes(self, profile: Float32[np.ndarray, "layers experts"]) -> int:
+    def loaded_bytes(self, profile: Profile) -> int:
         experts = sum(pool.loaded_bytes(profile) for pool in self.pools) if self.streaming else self.pool_bytes
         return self.dense_bytes + experts
 
@@ -102,24 +110,10 @@ def default_context(files: ModelFiles, footprint_at: Callable[[int], Footprint],
     return next((context for context in contexts if state_size(footprint_at(context)) <= budget), contexts[-1])
 
 
-def _auto_parallel(state_bytes: int, room_bytes: int, expert_bytes: int) -> int:
-    spare = max(PARALLEL_SHARE * room_bytes, HOST_SHARE * (room_bytes - expert_bytes - state_bytes))
-    return min(AUTO_PARALLEL, 1 + max(0, int(spare // max(1, state_bytes))))
-
-
-def _chunks(setting: str | int, platform: str, context: int) -> list[int]:
-    """Those to try, the largest first."""
-    auto, most = chunk_setting("prefill_chunk", setting)
-    most = min(most or AUTO_MAX_CHUNK[platform], context)
-    return [most, *(size for size in AUTO_CHUNKS if auto and size < most)]
-
-
-def host_budget_of(setting: str | int, asked: int | None, *, all_bytes: int, free_bytes: int, platform: str) -> int:
-    if platform != "gpu" and asked is None:
-        return 0  # the pool is the cache in RAM
-    room = max(0, free_bytes - PROCESS_BYTES * (platform == "gpu"))
-    if asked is None:
-        return all_bytes if all_bytes <= WHOLE_HOST_SHARE * room else int(HOST_SHARE * room)
+def host_budget_of(setting: str | int, *, all_bytes: int, experts: int, free_bytes: int, gpu: bool) -> int:
+    asked, room = budget_bytes("host_cache", setting, all_bytes / experts), max(0, free_bytes - PROCESS_BYTES * gpu)
+    if asked is None:  # on a CPU, the pool is the cache in RAM
+        return gpu * (all_bytes if all_bytes <= WHOLE_HOST_SHARE * room else int(HOST_SHARE * room))
     if min(asked, all_bytes) > room:
         raise Ds4jaxError(
             f"host_cache {setting} is too much for the {size_text(free_bytes)} of RAM that is free: "
@@ -129,56 +123,35 @@ def host_budget_of(setting: str | int, asked: int | None, *, all_bytes: int, fre
 
 
 def make_plan(
-    files: ModelFiles,
-    footprint_at: Callable[[int], Footprint],
-    *,
-    context: int,
-    expert_cache: str | int,
-    host_cache: str | int,
-    prefill_chunk: str | int,
-    streaming: bool,
-    platform: str,
-    device_bytes: int,
-    host_bytes: int,
-    draft: DraftBytes = NO_DRAFT,
-    process_bytes: int = 0,
-    parallel: str | int = 1,
-    kv_resident: int | None = None,
+    files: ModelFiles, footprint_at: Callable[[int], Footprint], options: LoadOptions, free: Room, draft: DraftBytes
 ) -> Plan:
-    """`device_bytes` and `host_bytes` are what is free, and `process_bytes` is the RAM taken so far.
-
-    `streaming` pages experts in on demand even if all fit.
-    """
+    """The options must have a context."""
+    context, gpu = options.context, free.device.platform == "gpu"
+    assert context
     experts, layouts = files.config["expert_count"], files.expert_layouts
     layers_of = {kind: tuple(i for i, layout in enumerate(layouts) if layout == kind) for kind in layouts}
     all_bytes = experts * sum(layout.record_bytes for layout in layouts)
     least_bytes = sum(layout.record_bytes for layout in layers_of)
-    mean_bytes = all_bytes / (experts * len(layouts))
-    pool_budget = budget_bytes("expert_cache", expert_cache, mean_bytes)
-    host_asked = budget_bytes("host_cache", host_cache, mean_bytes)
+    pool_budget = budget_bytes("expert_cache", options.expert_cache, all_bytes / (keys := experts * len(layouts)))
     if pool_budget is not None and pool_budget < least_bytes:
-        raise Ds4jaxError(f"expert_cache {expert_cache} holds no expert: give it at least {size_text(least_bytes)}")
+        raise Ds4jaxError(
+            f"expert_cache {options.expert_cache} holds no expert: give it at least {size_text(least_bytes)}"
+        )
 
     dense = dense_size(files) + draft.weights
-    needed = least_bytes if pool_budget is None else min(pool_budget, all_bytes)
-    each_bytes = sum(footprint_at(context).ram_bytes)
-    free_ram = max(0, host_bytes - PROCESS_BYTES * (platform == "gpu"))
-    sequences = parallel_setting("parallel", parallel) or min(
-        _auto_parallel(
-            state_size(footprint_at(context)) + draft.cache,
-            device_bytes - dense,
-            all_bytes if pool_budget is None else needed,
-        ),
-        1 + int(PARALLEL_SHARE * free_ram // each_bytes) if each_bytes else AUTO_PARALLEL,
-    )
-    if (kv_ram := sequences * each_bytes) > WHOLE_HOST_SHARE * free_ram:
+    wanted = all_bytes if pool_budget is None else min(pool_budget, all_bytes)
+    needed = least_bytes if pool_budget is None else wanted
+    each_bytes, each_ram = state_size(footprint_at(context)) + draft.cache, sum(footprint_at(context).ram_bytes)
+    left, free_ram = free.device_bytes - dense, max(0, free.host_bytes - PROCESS_BYTES * gpu)
+    further = max(0, PARALLEL_SHARE * left, HOST_SHARE * (left - wanted - each_bytes)) // max(1, each_bytes)
+    further = min(further, PARALLEL_SHARE * free_ram // each_ram) if each_ram else further
+    sequences = parallel_setting("parallel", options.parallel) or min(AUTO_PARALLEL, 1 + int(further))
+    if (kv_ram := sequences * each_ram) > (most_ram := WHOLE_HOST_SHARE * free_ram):
         raise Ds4jaxError(
-            f"kv_resident keeps {size_text(kv_ram)} of keys and values in RAM, but only "
-            f"{size_text(WHOLE_HOST_SHARE * free_ram)} can be spared: lower the context"
-            + " or parallel"
-            * (sequences > 1)
+            f"kv_resident keeps {size_text(kv_ram)} of keys and values in RAM, but only {size_text(most_ram)} "
+            f"can be spared: lower the context{' or parallel' * (sequences > 1)}"
         )
-    host_bytes, device_bytes = host_bytes - kv_ram, device_bytes - kv_ram * (platform != "gpu")
+    device_bytes = free.device_bytes - kv_ram * (not gpu)
 
     def sizes(context: int, chunk: int, sequences: int = sequences) -> tuple[int, int, int]:
         """The state, the scratch, and the room that they leave for experts."""
@@ -188,7 +161,9 @@ def make_plan(
         scratch = chunk * footprint.scratch_bytes_per_token + staged + SLACK_BYTES
         return state, scratch, device_bytes - dense - state - scratch
 
-    for chunk in _chunks(prefill_chunk, platform, context):
+    auto, most = chunk_setting("prefill_chunk", options.prefill_chunk)
+    most = min(most or AUTO_MAX_CHUNK[free.device.platform], context)
+    for chunk in [most, *(size for size in AUTO_CHUNKS if auto and size < most)]:
         state, scratch, room = sizes(context, chunk)
         if room >= max(needed, min(scratch, all_bytes) if pool_budget is None else 0):
             break
@@ -204,17 +179,17 @@ def make_plan(
         ]
         advice = next((f"{remedy} would fit" for spare, remedy in remedies if spare >= 0), "the model cannot run here")
         raise Ds4jaxError(
-            f"{size_text(device_bytes)} of {'GPU memory' if platform == 'gpu' else 'RAM'} is free, but dense weights "
+            f"{size_text(device_bytes)} of {'GPU memory' if gpu else 'RAM'} is free, but dense weights "
             f"need {size_text(dense)}, the context {size_text(state)}, scratch {size_text(scratch)} and experts "
             f"{size_text(needed)}: {advice}"
         )
 
     if pool_budget is None:
-        pool_budget = room if platform == "gpu" else max(least_bytes, int(HOST_SHARE * room))
-    streaming, host_budget = streaming or pool_budget < all_bytes, 0
+        pool_budget = room if gpu else max(least_bytes, int(HOST_SHARE * room))
+    streaming, host_budget = options.streaming or pool_budget < all_bytes, 0
     if streaming:
-        free = host_bytes if platform == "gpu" else room - min(pool_budget, all_bytes)
-        host_budget = host_budget_of(host_cache, host_asked, all_bytes=all_bytes, free_bytes=free, platform=platform)
+        ram = free.host_bytes - kv_ram if gpu else room - min(pool_budget, all_bytes)
+        host_budget = host_budget_of(options.host_cache, all_bytes=all_bytes, experts=keys, free_bytes=ram, gpu=gpu)
 
     def share(count: int, budget: int, spent: int = 0) -> int:
         """Every layout keeps the same fraction of its experts."""
@@ -231,6 +206,6 @@ def make_plan(
         for layout, layers in layers_of.items()
     )
     long_chunk = math.ceil(LONG_CHUNK_CHOICES * experts / files.config["expert_used_count"])
-    process_bytes += PROCESS_BYTES * (platform == "gpu")
-    plan = Plan(context, chunk, long_chunk, dense, state, scratch, pools, streaming, process_bytes, sequences)
-    return dataclasses.replace(plan, kv_resident=kv_resident, kv_ram_bytes=kv_ram) if kv_ram else plan
+    process, scratch = psutil.Process().memory_info().rss + PROCESS_BYTES * gpu, scratch + free.set_aside
+    held = options.kv_resident if kv_ram else None
+    return Plan(context, chunk, long_chunk, dense, state, scratch, pools, streaming, process, sequences, held, kv_ram)

@@ -11,11 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Float32
 
 from converters import Ds4jaxError, ModelFiles
-from ds4jax.experts.loading import pager_for, resident_pool, streaming_pool
-from ds4jax.experts.profile import Uses, read_profile, uses_of
+from ds4jax.experts.loading import resident_pool, streaming_pool
+from ds4jax.experts.profile import Profile, Uses, read_profile, uses_of
 from ds4jax.experts.traffic import Traffic
 from ds4jax.memory import machine
 from ds4jax.memory.kv_ram import KvRam, shrunk
@@ -35,8 +34,6 @@ from ds4jax.runtime.split.pages import SplitPages
 from ds4jax.runtime.split.peers import Peers
 from ds4jax.runtime.stage import Stage
 from ds4jax.runtime.weights import FileWeights, footprint_of
-
-type Profile = Float32[np.ndarray, "layers experts"]
 
 
 @dataclasses.dataclass
@@ -100,7 +97,7 @@ def _load_stage(
     (files, draft, _, compute, _), (device, layers, tensors, plan) = planned, share
     # The pools go first: each needs one unbroken stretch of memory.
     pools = tuple(
-        streaming_pool(pager_for(files, pool, device, advance), pool, profile, device, compute.backend, advance)
+        streaming_pool(files, pool, profile, device, compute.backend, advance)
         if plan.streaming
         else resident_pool(files, pool, device, compute.backend, advance)
         for pool in plan.pools

@@ -5,11 +5,10 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import psutil
 
 from converters import Ds4jaxError, ModelFiles, open_model
 from converters.draft import open_draft
@@ -25,8 +24,6 @@ from ds4jax.runtime.split.peers import Peers
 from ds4jax.runtime.split.planning import Planner, find_rooms
 from ds4jax.runtime.split.settings import checked_devices, choose_devices
 from ds4jax.runtime.weights import footprint_of
-
-BUDGETS = ("expert_cache", "host_cache", "prefill_chunk", "parallel", "streaming", "kv_resident")  # for `make_plan`
 
 
 class Planned(NamedTuple):
@@ -87,17 +84,14 @@ def planned(model: str | os.PathLike[str], options: LoadOptions) -> Iterator[Pla
         def planned_at(context: int) -> Footprint:
             return footprint_at(context)._replace(scratch_bytes_per_token=per_token)
 
-        budgets: dict[str, Any] = {name: getattr(options, name) for name in BUDGETS}
-        budgets |= {"context": context, "process_bytes": psutil.Process().memory_info().rss}
-        rooms = [room._replace(device_bytes=max(0, room.device_bytes - set_aside)) for room in rooms]
+        rooms = [r._replace(device_bytes=max(0, r.device_bytes - set_aside), set_aside=set_aside) for r in rooms]
+        options = dataclasses.replace(options, context=context)
         if len(rooms) > 1:
             with peers.together():
                 planner = Planner(files, planned_at, rooms, head_at(compute, context))
-                plan = planner.plan(starts or planner.balanced(context), set_aside=set_aside, **budgets)
+                plan = planner.plan(starts or planner.balanced(context), options)
         else:
-            budgets |= {"device_bytes": rooms[0].device_bytes, "host_bytes": rooms[0].host_bytes}
-            plan = make_plan(files, planned_at, platform=place.platform, draft=head_at(compute, context), **budgets)
-            plan = dataclasses.replace(plan, scratch_bytes=plan.scratch_bytes + set_aside)
+            plan = make_plan(files, planned_at, options, rooms[0], head_at(compute, context))
         yield Planned(files, draft, place, dataclasses.replace(compute, backend=backend), plan)
     except BaseException:
         if files:

@@ -18,6 +18,8 @@ from converters.source import SourceModel
 from ds4jax import Ds4jaxError
 from ds4jax.experts import host, link, loading
 from ds4jax.experts.pager import Pager
+from ds4jax.options import DraftOptions
+from tests.memory.answers import answers, assert_greedy, scheduler_for
 from tests.model_files import write_granite
 
 TOKENS = np.random.default_rng(0).integers(1, 320, 140)
@@ -87,10 +89,20 @@ def test_with_every_expert_in_ram_steps_neither_read_nor_call_back(in_ram, logit
     assert traffic.moved_bytes == records * in_ram.pools[0].layout.record_bytes
 
 
-def test_a_streamed_answer_in_bursts_is_the_best_of_the_logits(in_ram):
+def test_a_streamed_answer_from_the_device_loop_is_the_best_of_the_logits(in_ram):
     answer = in_ram.generate("Hi", temperature=0, max_tokens=20)
     assert spent(in_ram, lambda: list(answer)).guessed
     assert in_ram.logits(answer.prompt_tokens + answer.tokens[:-1])[-20:].argmax(1).tolist() == answer.tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["in_ram", "on_disk"])
+def test_several_sequences_with_drafts_stream_the_same_tokens(request, tier):
+    engine, prompts = request.getfixturevalue(tier), [TOKENS[:6].tolist() * 3, TOKENS[6:11].tolist() * 2]
+    found = answers(scheduler_for(engine, 2, DraftOptions(3, 0)), prompts, 24, forced_acceptance=0.0)  # always drafts
+    assert sum(answer.sequence.drafted for answer in found)
+    for prompt, answer in zip(prompts, found, strict=True):
+        assert_greedy(engine, prompt, answer.tokens)
 
 
 def test_without_prefetching_and_in_waves_the_logits_are_the_same(model, logits):
@@ -146,33 +158,22 @@ def test_twice_the_budget_hits_more_and_a_new_topic_stays_within_it(in_ram, on_d
 
 
 def test_when_pinning_runs_short_it_warns_once_and_answers_the_same(model, logits, monkeypatch):
-    class ShortOfPins(link.CudaLink):
+    def register(self, memory):
         """A driver that pins two steps and no more."""
+        pins.append(len(memory))
+        if len(pins) > 2:
+            raise Ds4jaxError("out of memory")
+        return sound(self, memory)
 
-        pins = 0
-
-        def __init__(self):
-            self._pinning = True
-
-        def register(self, memory):
-            self.pins += 1
-            if self.pins > 2:
-                raise Ds4jaxError("out of memory")
-            return True
-
-    def link_to(device):
-        made = link.link_to(device)
-        made.pin = short.pin
-        return made
-
-    short = ShortOfPins()
+    kind = type(link.link_to(jax.devices()[0]))
+    pins, sound = [], kind.register
+    monkeypatch.setattr(kind, "register", register)
     monkeypatch.setattr(host, "PIN_STEP", 4)
     monkeypatch.setattr(host, "READERS", 1)
-    monkeypatch.setattr(loading, "link_to", link_to)
     with pytest.warns(UserWarning, match="no more RAM can be pinned") as caught:
         engine = load(model, expert_cache=12, host_cache=32)
         check(engine, logits)
-    assert (len(caught), short.pins, engine.traffic.from_disk) == (1, 3, 0) and engine.pools[0].calls_back
+    assert (len(caught), len(pins), engine.traffic.from_disk) == (1, 3, 0) and engine.pools[0].calls_back
 
 
 @pytest.mark.parametrize("count", [1, LONG], ids=["decode", "long chunk"])
@@ -190,7 +191,7 @@ def test_a_fault_names_its_expert_and_the_next_request_works(on_disk, checkpoint
         return session.decode(TOKENS[0]) if count == 1 else session.prefill(TOKENS[:count])
 
     session = on_disk.session()
-    on_disk._runner.pools[0] = loading.emptied(on_disk.pools[0], on_disk._device)
+    on_disk.loaded.pipeline.stages[0].pools[0] = loading.emptied(on_disk.pools[0], on_disk.loaded.device)
     message = re.escape(str(file)) + rf".*{fault}.*\(layer 2, expert \d\)"
     with monkeypatch.context() as patch, pytest.raises(Ds4jaxError, match=message):
         if fault == "Input/output error":

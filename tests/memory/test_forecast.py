@@ -6,8 +6,8 @@ import pytest
 from converters import open_model
 from ds4jax.memory import forecast
 from ds4jax.memory.forecast import Forecast, Rates, measure_rates
-from ds4jax.memory.plan import make_plan
 from ds4jax.models.base import Footprint
+from tests.memory.test_plan import plan_for
 
 RATES = Rates(memory=1e12, arithmetic=1e14, link=1e7, disk=1e6)
 
@@ -19,8 +19,7 @@ def files(tiny_granite):
 
 
 def expected(files, **budgets):
-    machine = {"platform": "gpu", "device_bytes": 2**34, "host_bytes": 2**34, "streaming": False}
-    plan = make_plan(files, lambda _: Footprint((), 1, (), ()), context=512, prefill_chunk=512, **machine, **budgets)
+    plan = plan_for(files, lambda _: Footprint((), 1, (), ()), context=512, prefill_chunk=512, **budgets)
     return Forecast(files, plan, RATES)
 
 

@@ -12,8 +12,9 @@ from ds4jax import Ds4jaxError
 from ds4jax.checks import budget_bytes
 from ds4jax.memory import machine
 from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES, GpuLimits
-from ds4jax.memory.plan import GIB, MIB, default_context, make_plan
+from ds4jax.memory.plan import GIB, MIB, DraftBytes, Room, default_context, make_plan
 from ds4jax.models.base import Footprint, LayerCache
+from ds4jax.options import LoadOptions
 from pallas_kernels.quant import FORMATS, ExpertLayout
 
 
@@ -35,12 +36,13 @@ FLASH = model(8 * GIB, (layout("IQ2_XXS", "IQ2_XXS", "Q2_K"),) * 37 + (layout("Q
 GRANITE = model(GIB // 4, (layout("BF16", "BF16", "BF16", embed=1024, hidden=512),) * 24, 32)
 
 
+def plan_for(files, footprint_at, *, platform="gpu", device_bytes=24 * GIB, host_bytes=32 * GIB, **options):
+    room = Room(SimpleNamespace(platform=platform), device_bytes, host_bytes)
+    return make_plan(files, footprint_at, LoadOptions(**{"context": 32768} | options), room, DraftBytes())
+
+
 def plan(files=FLASH, state_bytes=GIB // 4, **changes):
-    options = dict.fromkeys(("expert_cache", "host_cache", "prefill_chunk"), "auto")
-    options |= {"context": 32768, "streaming": False, "platform": "gpu", "device_bytes": 24 * GIB}
-    return make_plan(
-        files, lambda context: footprint(state_bytes * context // 32768), **options | {"host_bytes": 32 * GIB} | changes
-    )
+    return plan_for(files, lambda context: footprint(state_bytes * context // 32768), **changes)
 
 
 def host_bytes(plan):
@@ -124,9 +126,9 @@ def test_granite_suits_a_laptop(free, context, resident):
         return footprint(98304 * context)._replace(scratch_bytes_per_token=180224)
 
     assert default_context(GRANITE, footprint_at, int(free)) == context
-    options = dict.fromkeys(("expert_cache", "host_cache", "prefill_chunk"), "auto")
-    options |= dict.fromkeys(("device_bytes", "host_bytes"), int(free))
-    made = make_plan(GRANITE, footprint_at, context=context, streaming=False, platform="cpu", **options)
+    made = plan_for(
+        GRANITE, footprint_at, context=context, platform="cpu", device_bytes=int(free), host_bytes=int(free)
+    )
     assert made.streaming != resident
 
 

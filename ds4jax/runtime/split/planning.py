@@ -11,14 +11,12 @@ import jax
 
 from converters import Ds4jaxError, ModelFiles
 from converters.model import TensorInfo
-from ds4jax.checks import budget_bytes
 from ds4jax.memory import machine
-from ds4jax.memory.machine import is_local
 from ds4jax.memory.plan import (
-    NO_DRAFT,
     SLACK_BYTES,
     DraftBytes,
     Plan,
+    Room,
     StagePlan,
     dense_size,
     host_budget_of,
@@ -26,25 +24,18 @@ from ds4jax.memory.plan import (
     state_size,
 )
 from ds4jax.models.base import Footprint
+from ds4jax.options import LoadOptions
 from ds4jax.runtime.split.peers import Peers
 from pallas_kernels.quant import ExpertLayout
 
 WAITING_CHUNKS = 2  # hidden states on a stage besides the one in work: one that has come, and one that is leaving
 TYPICAL_CHUNK = 2048  # for which "auto" sets scratch aside
-
-
-class Room(NamedTuple):
-    """What a stage can take."""
-
-    device: jax.Device
-    device_bytes: int
-    host: str  # stages with the same one share their RAM
-    host_bytes: int
+SUMMED = "dense_bytes", "state_bytes", "scratch_bytes", "kv_ram_bytes"
 
 
 def find_rooms(devices: Sequence[jax.Device], limits: machine.GpuLimits, peers: Peers) -> list[Room]:
-    host = socket.gethostname(), machine.free_host_bytes()
-    own = [(machine.free_device_bytes(device, limits), *host) for device in devices if is_local(device)]
+    host = machine.free_host_bytes(), socket.gethostname()
+    own = [(machine.free_device_bytes(device, limits), *host) for device in devices if machine.is_local(device)]
     rooms = [Room(device, *room) for device, room in zip(devices, itertools.chain(*peers.gather(own)), strict=True)]
     if devices[0].platform == "gpu":
         return rooms
@@ -60,16 +51,12 @@ class _Share(NamedTuple):
     expert_layouts: tuple[ExpertLayout, ...]
 
 
-def _expert_bytes(files: ModelFiles, layers: range) -> int:
-    return files.config["expert_count"] * sum(files.expert_layouts[layer].record_bytes for layer in layers)
-
-
 class Planner:
     def __init__(
         self, files: ModelFiles, footprint_at: Callable[[int], Footprint], rooms: Sequence[Room], draft: DraftBytes
     ) -> None:
         self._files, self._footprint_at, self._rooms, self._draft = files, footprint_at, rooms, draft
-        self._count, self._platform = len(files.expert_layouts), rooms[0].device.platform
+        self._count = len(files.expert_layouts)
 
     def _share(self, layers: range) -> Any:
         """A head that is tied to the embedding, or a draft head, needs a copy of it on the last stage."""
@@ -98,6 +85,7 @@ class Planner:
             return dense_size(self._share(own)) + state_size(self._footprint(own, context)) + draft_bytes
 
         fixed = [fixed_bytes(layer) for layer in range(self._count)]
+        records = [layout.record_bytes for layout in self._files.expert_layouts]
         scratch = min(context, TYPICAL_CHUNK) * self._footprint(range(0), context).scratch_bytes_per_token + SLACK_BYTES
 
         @functools.cache
@@ -105,8 +93,7 @@ class Planner:
             """For this stage and those after it."""
 
             def fraction(stop: int) -> float:
-                spare = self._rooms[stage].device_bytes - scratch - sum(fixed[start:stop])
-                return spare / _expert_bytes(self._files, range(start, stop))
+                return (self._rooms[stage].device_bytes - scratch - sum(fixed[start:stop])) / sum(records[start:stop])
 
             if not (later := len(self._rooms) - 1 - stage):
                 return fraction(self._count), ()
@@ -115,52 +102,45 @@ class Planner:
 
         return best(0, 0)[1]
 
-    def _stage(self, index: int, layers: range, **options: Any) -> StagePlan:
-        room, share = self._rooms[index], self._share(layers)
-        options = {"host_cache": 0, "host_bytes": room.host_bytes} | options
-        options |= {"device_bytes": room.device_bytes, "draft": self._draft if layers.stop == self._count else NO_DRAFT}
+    def _stage(self, index: int, layers: range, options: LoadOptions, **changes: Any) -> StagePlan:
+        """`changes` are to its room."""
+        room, share = self._rooms[index]._replace(**changes), self._share(layers)
+        draft = self._draft if layers.stop == self._count else DraftBytes()
         try:
-            plan = make_plan(share, functools.partial(self._footprint, layers), platform=self._platform, **options)
+            plan = make_plan(share, functools.partial(self._footprint, layers), options, room, draft)
         except Ds4jaxError as error:
             raise Ds4jaxError(f"card {index}, with layers {layers[0]} to {layers[-1]}: {error}") from None
         pools = tuple(pool._replace(layers=tuple(layers[i] for i in pool.layers)) for pool in plan.pools)
         return StagePlan(room.device, layers, frozenset(share.tensors), dataclasses.replace(plan, pools=pools))
 
-    def _ram(self, index: int, stages: Sequence[StagePlan], host_cache: str | int) -> dict[str, Any]:
+    def _with_ram(self, index: int, stages: Sequence[StagePlan], options: LoadOptions) -> StagePlan:
         """After any keys and values, a machine's stages that stream divide its RAM in proportion to their experts."""
-        room, stage = self._rooms[index], stages[index]
+        room, (device, layers, _, own) = self._rooms[index], stages[index]
         near = [other.plan for other, its in zip(stages, self._rooms, strict=True) if its.host == room.host]
-        free = room.host_bytes - sum(plan.kv_ram_bytes for plan in near)
-        options = {"host_bytes": free + stage.plan.kv_ram_bytes}
-        if not stage.plan.streaming:
-            return options
-        total = sum(plan.expert_bytes for plan in near if plan.streaming)
-        keys = sum(pool.keys for plan in near if plan.streaming for pool in plan.pools)
-        asked = budget_bytes("host_cache", host_cache, total / keys)
-        budget = host_budget_of(host_cache, asked, all_bytes=total, free_bytes=free, platform=self._platform)
-        return options | {"host_cache": f"{budget * stage.plan.expert_bytes // total}B"}
+        free, gpu = room.host_bytes - sum(plan.kv_ram_bytes for plan in near), device.platform == "gpu"
+        if own.streaming:
+            total = sum(plan.expert_bytes for plan in near if plan.streaming)
+            keys = sum(pool.keys for plan in near if plan.streaming for pool in plan.pools)
+            budget = host_budget_of(options.host_cache, all_bytes=total, experts=keys, free_bytes=free, gpu=gpu)
+            options = dataclasses.replace(options, host_cache=f"{budget * own.expert_bytes // total}B")
+        return self._stage(index, layers, options, host_bytes=free + own.kv_ram_bytes)
 
-    def plan(self, starts: tuple[int, ...], *, host_cache: str | int, set_aside: int, **options: Any) -> Plan:
-        """The options are `make_plan`'s, for each stage. All take the chunk and the batch that the tightest can."""
+    def plan(self, starts: tuple[int, ...], options: LoadOptions) -> Plan:
+        """All stages take the chunk and the batch that the tightest can."""
         spans = list(itertools.starmap(range, itertools.pairwise((0, *starts, self._count))))
-        budget_bytes("host_cache", host_cache, 1)
-        for option, field in (("parallel", "parallel"), ("prefill_chunk", "chunk")):
-            options[option] = min(getattr(self._stage(*stage, **options).plan, field) for stage in enumerate(spans))
-        stages = [self._stage(*stage, **options) for stage in enumerate(spans)]
-        stages = [
-            self._stage(i, layers, **options, **self._ram(i, stages, host_cache)) for i, layers in enumerate(spans)
-        ]
-        plans = [
-            dataclasses.replace(stage.plan, scratch_bytes=stage.plan.scratch_bytes + set_aside) for stage in stages
-        ]
+
+        def without_ram() -> list[StagePlan]:
+            return [self._stage(*stage, dataclasses.replace(options, host_cache=0)) for stage in enumerate(spans)]
+
+        options = dataclasses.replace(options, parallel=min(stage.plan.parallel for stage in without_ram()))
+        options = dataclasses.replace(options, prefill_chunk=min(stage.plan.chunk for stage in without_ram()))
+        stages = tuple(self._with_ram(index, without_ram(), options) for index in range(len(spans)))
+        plans = [stage.plan for stage in stages]
         return dataclasses.replace(
             plans[0],
-            dense_bytes=sum(plan.dense_bytes for plan in plans),
-            state_bytes=sum(plan.state_bytes for plan in plans),
-            scratch_bytes=sum(plan.scratch_bytes for plan in plans),
+            **{name: sum(getattr(plan, name) for plan in plans) for name in SUMMED},
             pools=tuple(pool for plan in plans for pool in plan.pools),
             streaming=any(plan.streaming for plan in plans),
             kv_resident=next(filter(None, (plan.kv_resident for plan in plans)), None),
-            kv_ram_bytes=sum(plan.kv_ram_bytes for plan in plans),
-            stages=tuple(stage._replace(plan=plan) for stage, plan in zip(stages, plans, strict=True)),
+            stages=stages,
         )
