@@ -1,8 +1,22 @@
 """Reading GGUF and safetensors; writing and opening checkpoints."""
 
-from converters.conversion import convert
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from converters.errors import Ds4jaxError
-from converters.model import ModelFiles, TensorInfo, Vocabulary
-from converters.opening import open_model
+from converters.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from converters.conversion import convert
+    from converters.model import ModelFiles, TensorInfo
+    from converters.opening import open_model
 
 __all__ = ["Ds4jaxError", "ModelFiles", "TensorInfo", "Vocabulary", "convert", "open_model"]
+_MODULES = {"convert": "conversion", "ModelFiles": "model", "TensorInfo": "model", "open_model": "opening"}
+
+
+def __getattr__(name: str) -> Any:
+    """These import JAX, which the layers that handle text and requests do without."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -12,6 +12,7 @@ from jaxtyping import Int32
 from converters.errors import Ds4jaxError
 from converters.files import File
 from converters.stored import StoredTensor
+from converters.vocabulary import Vocabulary
 from pallas_kernels.quant import ExpertLayout, Format
 
 
@@ -23,19 +24,6 @@ class TensorInfo:
     @property
     def packed_shape(self) -> tuple[int, int]:
         return (self.shape[0] if len(self.shape) == 2 else 1), self.format.row_words(self.shape[-1])
-
-
-@dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    """A byte-level BPE tokenizer, as data."""
-
-    tokens: list[str]  # by id; added tokens are plain text, the others are in the byte alphabet
-    merges: list[str]  # by rank; two symbols with a space between them
-    control: list[int]  # added tokens that are never shown, such as role markers
-    user_defined: list[int]  # added tokens that are shown, such as <think>
-    bos: int | None
-    stops: list[int]  # every token that ends a turn, the end-of-sequence token first
-    chat_template: str | None
 
 
 class ModelFiles(Protocol):

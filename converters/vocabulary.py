@@ -1,5 +1,6 @@
 """A `Vocabulary` from GGUF keys, from the tokenizer files beside safetensors, or from a manifest."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,12 +10,24 @@ from converters.errors import Ds4jaxError
 from converters.files import read_json, read_text
 from converters.keys import Keys, is_integer
 from converters.limits import LARGE_TEXT_BYTES, MAX_MERGES
-from converters.model import Vocabulary
 
 # GGUF's token types
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
 # The models end a turn with these, whichever token a converter recorded.
 END_OF_TURN = ("<｜end▁of▁sentence｜>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """A byte-level BPE tokenizer, as data."""
+
+    tokens: list[str]  # by id; added tokens are plain text, the others are in the byte alphabet
+    merges: list[str]  # by rank; two symbols with a space between them
+    control: list[int]  # added tokens that are never shown, such as role markers
+    user_defined: list[int]  # added tokens that are shown, such as <think>
+    bos: int | None
+    stops: list[int]  # every token that ends a turn, the end-of-sequence token first
+    chat_template: str | None
 
 
 def _build(

@@ -3,8 +3,7 @@
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from converters.errors import Ds4jaxError
-from converters.model import Vocabulary
+from converters import Ds4jaxError, Vocabulary
 
 # Each pattern splits the pieces that the one before it left. Joined into one, they would give other pieces.
 PATTERNS = {

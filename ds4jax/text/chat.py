@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from converters.model import Vocabulary
+from converters import Vocabulary
 from ds4jax.text.base import ChatFormat
 from ds4jax.text.calls.json_list import JsonList
 from ds4jax.text.deepseek import DeepSeekFormat

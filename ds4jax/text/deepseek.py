@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from converters.errors import Ds4jaxError
+from converters import Ds4jaxError
 from ds4jax.text.base import ChatFormat
 from ds4jax.text.calls.dsml import DSML, MARKER, Dsml
 from ds4jax.text.messages import Conversation, Message, ToolCall

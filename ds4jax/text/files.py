@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from converters.errors import Ds4jaxError
+from converters import Ds4jaxError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 BYTE_ORDER_MARKS = {

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from converters.errors import Ds4jaxError
+from converters import Ds4jaxError
 from ds4jax.text.tokenizer import check_text
 from ds4jax.text.values import checked_json, from_json, listed, mapping
 

@@ -38,7 +38,7 @@ class QwenFormat(TemplateFormat):
         elif prompt.endswith(f"{THINK}\n"):
             prompt += f"\n{END_THINK}\n\n"
         prompt = self._with_places(prompt, places, conversation)
-        # Token tokens that stand for the reasoning hold its end as well.
+        # Drawn tokens that stand for the reasoning hold its end as well.
         prompt = prompt.replace(f"{TURN}\n{END_THINK}\n\n", TURN)
         return [*self._unmasked(prompt, conversation.messages), conversation.begun]
 

@@ -12,8 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from converters.errors import Ds4jaxError
-from converters.model import Vocabulary
+from converters import Ds4jaxError, Vocabulary
 from ds4jax.text import renderer
 
 MAX_SOURCE_BYTES = 256 << 10

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from converters.errors import Ds4jaxError
+from converters import Ds4jaxError
 from ds4jax.text.tokenizer import check_text
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from converters.errors import Ds4jaxError
+from converters import Ds4jaxError
 from ds4jax.text.base import ChatFormat
 from ds4jax.text.calls.base import CallFormat
 from ds4jax.text.messages import Conversation, Message

@@ -12,8 +12,7 @@ from typing import Any, SupportsIndex
 
 import tokenizers
 
-from converters.errors import Ds4jaxError
-from converters.model import Vocabulary
+from converters import Ds4jaxError, Vocabulary
 from ds4jax.text.bpe import BYTE_OF_SYMBOL, build_encoder, token_bytes
 
 # Reasoning and tool calls are found by these, and model files disagree on whether they are control tokens.

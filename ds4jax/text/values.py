@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from converters.errors import Ds4jaxError
+from converters import Ds4jaxError
 from ds4jax.text.tokenizer import check_text
 
 MAX_DEPTH = 64

@@ -1,14 +1,18 @@
+import contextlib
 import dataclasses
 import random
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
+import psutil
 import pytest
 
 from converters.errors import Ds4jaxError
-from ds4jax.text import Tokenizer, chat_format, sandbox
+from ds4jax.text import Tokenizer, chat_format, renderer, sandbox
 from ds4jax.text.sandbox import Sandbox
+from tests.serving import until
 
 ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -17,6 +21,10 @@ MEMORY, TIME = "needs more than 64 MiB", r"ran for more than 0\.2 s"
 
 def sandboxed(vocabulary, template):
     return Sandbox(dataclasses.replace(vocabulary, chat_template=template), datetime.now)
+
+
+def renderer_process():
+    return next(child for child in psutil.Process().children() if renderer.__file__ in child.cmdline())
 
 
 @pytest.mark.parametrize(
@@ -55,20 +63,24 @@ def test_the_limits_grow_with_the_conversation(vocabulary):
 def test_threads_get_their_own_answers_after_the_child_is_killed(vocabulary):
     template, texts = sandboxed(vocabulary, ECHO), [str(i) for i in range(40)]
     template.render(HELLO)
-    sandbox._child._process.kill()
-    sandbox._child._process.wait()
+    (child := renderer_process()).kill()
+    until(lambda: child.status() == psutil.STATUS_ZOMBIE)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda text: template.render([{"content": text}]), texts)) == texts
 
 
-def test_an_interrupted_request_leaves_no_answer_for_the_next(vocabulary, monkeypatch):
-    def interrupt():
-        raise KeyboardInterrupt
-
+def test_an_interrupted_request_leaves_no_answer_for_the_next(vocabulary):
     (template := sandboxed(vocabulary, ECHO)).render(HELLO)
-    monkeypatch.setattr(sandbox._child._process.stdout, "readline", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        template.render(HELLO)
+    (child := renderer_process()).suspend()
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            template.render(HELLO)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child.resume()
     assert template.render([{"content": "next"}]) == "next"
 
 

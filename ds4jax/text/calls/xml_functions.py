@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from converters.errors import Ds4jaxError
+from converters import Ds4jaxError
 from ds4jax.text.calls.base import marked
 from ds4jax.text.messages import Tool, ToolCall
 from ds4jax.text.values import from_json, to_json
