@@ -10,7 +10,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError, ValueError):  # a closed log must not end a server
+        print(text, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,18 @@
 """A request and its reply, in the terms that every API shares."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from converters import Ds4jaxError
-from ds4jax.messages import Cancel, Timings
+from ds4jax.checks import checked_seed, real, token_ids, whole
+from ds4jax.messages import MAX_TOP_LOGPROBS, Timings
 from ds4jax.options import SamplingParams
+from ds4jax.text import StopStrings
+from ds4jax.text.messages import Conversation, parse_messages, parse_tools
+from ds4jax.text.values import listed
+
+MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256
 
 
 class TooLong(Ds4jaxError):
@@ -17,7 +23,7 @@ class TooLong(Ds4jaxError):
 
 @dataclasses.dataclass(frozen=True)
 class ChatRequest:
-    """Values come straight from clients: `Replies` checks them all.
+    """Its fields have their types, but their values come straight from clients.
 
     A message is as in OpenAI's chat API, with `content` a string: `role` (system, developer, user, assistant or
     tool); for an assistant, maybe `reasoning_content` and `tool_calls`; and for a tool, `tool_call_id`.
@@ -40,6 +46,37 @@ class ChatRequest:
     top_logprobs: int | None = None  # None asks for no probabilities, and 0 for the drawn token's alone
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)  # by token id, from −100 to 100
     forced_acceptance: float | None = None  # for benchmarks: the chance that a draft counts as right, whatever it is
+
+    def check(self, vocab: int) -> None:
+        """All but the messages and tools, which `conversation` checks."""
+        whole("max_tokens", self.max_tokens or 0, 0)
+        whole("thinking_budget", self.thinking_budget or 0, 0)
+        whole("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
+        real("ds4jax_forced_acceptance", self.forced_acceptance or 0, 0, 1)
+        for token, bias in self.logit_bias.items():
+            real(f"logit_bias for token {whole('a token of logit_bias', token, 0, vocab - 1)}", bias, -100, 100)
+        checked_seed(self.seed)
+        self.filters.checked()
+        StopStrings(listed(self.stop, "stop", MAX_STOPS))
+        if any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stop):
+            raise Ds4jaxError(f"a stop string may have at most {MAX_STOP_CHARACTERS} characters")
+        if self.tool_choice == "required" and not self.tools:
+            raise Ds4jaxError("tool_choice asks for a call, but there are no tools")
+        if self.tool_name not in (None, *(tool["name"] for tool in self.tools)):
+            raise Ds4jaxError(f"tool_choice names a tool that is not declared: {self.tool_name!r:.200}")
+        if self.raw is not None and not self.raw:
+            raise Ds4jaxError("the prompt is empty")
+        if self.raw and not isinstance(self.raw, str):
+            token_ids(self.raw, vocab)
+
+    def conversation(self, *, can_think: bool) -> Conversation:
+        """A last message of the assistant's is continued, unless it has calls or the answer has a set form."""
+        *earlier, last = messages = parse_messages(self.messages)
+        conversation = Conversation(messages, parse_tools(self.tools), self.thinking and can_think, self.effort)
+        is_free = self.schema is None and self.tool_choice != "required"
+        if earlier and last.role == "assistant" and not last.calls and is_free:
+            return conversation._replace(messages=earlier, begun=last.content)
+        return conversation
 
 
 class Prefilling(NamedTuple):
@@ -93,17 +130,3 @@ class Finish(NamedTuple):
 
 
 type Event = Prefilling | Reasoning | Text | Call | Finish
-
-
-class Replies(Protocol):
-    """Both methods tokenise, which can take seconds, and may be called from several threads."""
-
-    can_think: bool
-
-    def start(self, request: ChatRequest, *emits: Callable[[Event], None]) -> Cancel:
-        """Raises `TooLong`, `Busy` or another `Ds4jaxError`; or queues a reply for each of `emits`, which run on
-        another thread. The replies share their prefill, and the seed goes up by one from each to the next.
-        """
-
-    def count_tokens(self, request: ChatRequest) -> int:
-        """Of the prompt, even if it is longer than the context."""

@@ -1,8 +1,7 @@
-"""`Replies`, on a scheduler of tokens."""
+"""Replies to conversations, on a scheduler of tokens."""
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,8 +11,6 @@ from ds4jax.chat.reader import Reader
 from ds4jax.chat.reply import Reply
 from ds4jax.chat.requests import ChatRequest, Event, TooLong
 from ds4jax.chat.turns import Turns
-from ds4jax.chat.validation import MAX_CHARACTERS, checked, conversation_of
-from ds4jax.checks import checked_seed
 from ds4jax.messages import Backend, Cancel, Finished, Progress, Request
 from ds4jax.text import ChatFormat, Tokenizer
 from ds4jax.text.messages import Conversation
@@ -21,18 +18,22 @@ from ds4jax.text.tokenizer import Part
 
 USUAL_CHARACTERS_A_TOKEN = 8  # Text has about half as many, so a prompt that fits is seldom counted twice.
 SLICE_CHARACTERS = 16_384
+MAX_CHARACTERS = 2**24  # in a prompt
 
 
 class Service:
-    """With a `folder`, the tokens of past turns outlast a restart."""
+    """`start` and `count_tokens` tokenise, which can take seconds, and may be called from several threads."""
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer, chat: ChatFormat, *, folder: Path | None = None) -> None:
+        """With a `folder`, the tokens of past turns outlast a restart."""
         self._backend, self._tokenizer, self._chat = backend, tokenizer, chat
         self._turns, self.can_think = Turns(tokenizer, chat, folder), chat.can_think
 
     def start(self, request: ChatRequest, *emits: Callable[[Event], None]) -> Cancel:
-        request, context = checked(request, self._tokenizer.size), self._backend.context
-        parts, conversation, key = self._prompt(request)
+        """Raises `TooLong`, `Busy` or another `Ds4jaxError`; or queues a reply for each of `emits`, which any thread
+        may call. The replies share their prefill, and the seed goes up by one from each to the next.
+        """
+        (parts, conversation, key), context = self._prompt(request), self._backend.context
         self._refuse_hopeless(parts, context)
         prompt, places = self._encode(parts)
         if (room := context - len(prompt)) < 1:
@@ -44,7 +45,9 @@ class Service:
         readers = (Reader(self._tokenizer, self._chat, request, emit, thinking=thinking) for emit in emits)
         replies = [Reply(self._tokenizer, *pair, len(prompt), remember) for pair in zip(readers, emits, strict=True)]
         if request.max_tokens == 0:
-            threading.Thread(target=_answer_nothing, args=[replies], daemon=True).start()
+            for reply in replies:
+                reply.report(Progress(0, 0))
+                reply.report(Finished("length"))
             return lambda: None
         asked = functools.partial(
             Request,
@@ -57,7 +60,7 @@ class Service:
             logit_bias=dict(request.logit_bias),
             forced_acceptance=request.forced_acceptance,
         )
-        seeds = (None if request.seed is None else (checked_seed(request.seed) + i) % 2**64 for i in range(len(emits)))
+        seeds = (None if request.seed is None else (request.seed + i) % 2**64 for i in range(len(emits)))
         cancels = self._backend.submit(*((asked(seed=seed), r.report) for seed, r in zip(seeds, replies, strict=True)))
         for reply, own in zip(replies, cancels, strict=True):
             reply.attach(own)
@@ -69,7 +72,8 @@ class Service:
         return cancel
 
     def count_tokens(self, request: ChatRequest) -> int:
-        parts, _, _ = self._prompt(checked(request, self._tokenizer.size))
+        """Of the prompt, even if it is longer than the context."""
+        parts, _, _ = self._prompt(request)
         return len(self._encode(parts)[0])
 
     def close(self) -> None:
@@ -78,9 +82,10 @@ class Service:
             self._backend.close()
 
     def _prompt(self, request: ChatRequest) -> tuple[Sequence[Part], Conversation | None, bytes]:
+        request.check(self._tokenizer.size)
         if request.raw is not None:
             return [request.raw] if isinstance(request.raw, str) else request.raw, None, b""
-        conversation, key = self._turns.recall(conversation_of(request, can_think=self.can_think))
+        conversation, key = self._turns.recall(request.conversation(can_think=self.can_think))
         return self._chat.parts(conversation), conversation, key
 
     def _encode(self, parts: Sequence[Part]) -> tuple[list[int], list[int]]:
@@ -100,9 +105,3 @@ class Service:
                 tokens, counted = tokens + len(self._tokenizer.encode(piece)), counted + len(piece)
                 if tokens > 2 * context:
                     raise TooLong(tokens * characters // counted, context)
-
-
-def _answer_nothing(replies: list[Reply]) -> None:
-    for reply in replies:
-        reply.report(Progress(0, 0))
-        reply.report(Finished("length"))

@@ -114,6 +114,9 @@ def bench(
         raise UsageError("--step-mul is not a number")
     if ctx_alloc is not None and ctx_alloc < least_context:
         raise UsageError(f"--ctx-alloc must be at least {least_context}")
+    drafting = loading.options.mtp if loading.drafts.spec is None else loading.drafts.spec > 1
+    if forced_acceptance is not None and (math.isnan(forced_acceptance) or teacher_forced or not drafting):
+        raise UsageError("--forced-acceptance needs a number, --spec or --mtp, and no --teacher-forced-decode")
     loading = with_ds4_flags(loading, backend, ssd_streaming_cache_experts)
     if csv:
         _check_writable(csv)
@@ -139,18 +142,18 @@ def bench(
         )
         say(f"compile: {sweep.compile_seconds:.1f} s")
 
-        rows = iter(sweep)
+        rows, label = iter(sweep), "" if forced_acceptance is None else f",{forced_acceptance}"
         first = next(rows)  # an earlier file outlives a run that fails before this
         with csv.open("w") if csv else contextlib.nullcontext(sys.stdout) as out:
-            print(HEADER, file=out, flush=True)
+            print(HEADER + ",forced_acceptance" * bool(label), file=out, flush=True)
             for row in itertools.chain([first], rows):
-                print(csv_row(row), file=out, flush=True)
+                print(csv_row(row) + label, file=out, flush=True)
                 if row.traffic:
                     say(f"experts in prefill to {row.context}: {row.traffic[0]}")
                     if row.decoded:
                         say(f"experts in decode at {row.context}: {row.traffic[1]}")
                 if row.drafted:
-                    forced = f", at a forced chance of {forced_acceptance}" * (forced_acceptance is not None)
+                    forced = f", at a forced chance of {forced_acceptance}" * bool(label)
                     say(f"drafts at {row.context}: {row.accepted} of {row.drafted} accepted{forced}")
                 if show_output:
                     say(f"at {row.context}: {engine.tokenizer.decode(row.decoded)}")

@@ -8,7 +8,8 @@ import signal
 import sys
 
 from converters import Ds4jaxError
-from ds4jax.chat.requests import ChatRequest, Event, Finish, Prefilling, Reasoning, Replies, Text, TooLong
+from ds4jax.chat.requests import ChatRequest, Event, Finish, Prefilling, Reasoning, Text, TooLong
+from ds4jax.chat.service import Service
 from ds4jax.cli.terminal import Screen, on_interrupt, piped_lines, typed_lines
 from ds4jax.text import read_text
 
@@ -24,7 +25,7 @@ Alt-Enter         start a new line; pasted lines stay one message
 Up, Ctrl-R        recall or search earlier messages"""
 
 
-def chat(replies: Replies, template: ChatRequest, *, system: str | None) -> None:
+def chat(replies: Service, template: ChatRequest, *, system: str | None) -> None:
     """Runs until `/quit` or the end of the input. `template` gives each request all but its messages."""
     if sys.stdin is None:
         raise Ds4jaxError("standard input is closed")
@@ -52,7 +53,7 @@ def chat(replies: Replies, template: ChatRequest, *, system: str | None) -> None
 class Conversation:
     """A turn joins it only with its answer, so a failure leaves it as it was."""
 
-    def __init__(self, replies: Replies, template: ChatRequest, system: str | None, screen: Screen) -> None:
+    def __init__(self, replies: Service, template: ChatRequest, system: str | None, screen: Screen) -> None:
         self.replies, self.template, self.screen = replies, template, screen
         self.opening = [{"role": "system", "content": system}] if system is not None else []
         self.turns: list[dict[str, str]] = []

@@ -79,13 +79,10 @@ def run(
         loading.stay_alone("a chat")
         template = ChatRequest(thinking=think, max_tokens=tokens, stop=stop or (), filters=filters, seed=seed)
         with loading.engine(model) as engine:
-            runner, grammars = (
-                ModelRunner(engine.loaded, 1, loading.drafts),
-                Grammars(engine.tokenizer, engine.chat.calls),
-            )
-            with contextlib.closing(
-                Service(SchedulerThread(runner, grammars, queue=0), engine.tokenizer, engine.chat)
-            ) as replies:
+            runner, tokenizer = ModelRunner(engine.loaded, 1, loading.drafts), engine.tokenizer
+            # After Ctrl-C, the next turn may have to wait for the end of a chunk.
+            backend = SchedulerThread(runner, Grammars(tokenizer, engine.chat.calls), queue=1)
+            with contextlib.closing(Service(backend, tokenizer, engine.chat)) as replies:
                 chat(replies, template, system=system)
         return
     text = prompt if prompt is not None else read_text(str(prompt_file))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,7 +10,7 @@ from ds4jax.checks import budget_bytes
 from ds4jax.cli.common import UsageError, checking_flags
 from ds4jax.cli.loading import Loading
 
-Backend = Annotated[str | None, typer.Option(help="cuda or cpu.")]
+Backend = Annotated[Literal["cuda", "cpu"] | None, typer.Option(help="The same as --cuda or --cpu.")]
 CacheExperts = Annotated[str | None, typer.Option(help="N slots, or NGB in GiB.")]
 
 # Those that both programs have. Ignoring one changes no answer, and no figure's meaning.
@@ -34,15 +34,15 @@ REFUSED = {
 
 def sort_words(
     words: Iterable[str], *, refused: Mapping[str, str], switches: Iterable[str] = (), options: Iterable[str] = ()
-) -> tuple[list[str], list[str]]:
-    """Into arguments and ignored flags: typer cannot tell an unknown flag's value from an argument.
+) -> tuple[list[str], dict[str, str | None]]:
+    """Into arguments, and ignored flags with their values: typer cannot tell an unknown flag's value from an argument.
 
     The keywords add a command's own flags to those above.
     """
     refused, switches, options = {**REFUSED, **refused}, {*IGNORED_SWITCHES, *switches}, {*IGNORED_OPTIONS, *options}
-    rest, arguments, flags = iter(words), [], []
+    rest, arguments, flags = iter(words), [], {}
     for word in rest:
-        flag, joined, _ = word.partition("=")
+        flag, joined, value = word.partition("=")
         if not word.startswith("-"):
             arguments.append(word)
             continue
@@ -50,15 +50,13 @@ def sort_words(
             raise UsageError(f"{flag} is not supported: {refused[flag]}")
         if flag not in switches | options:
             raise UsageError(f"no such option: {flag}")
-        if flag in options and not joined and next(rest, None) is None:
+        flags[flag] = value if joined or flag in switches else next(rest, None)
+        if flags[flag] is None:
             raise UsageError(f"{flag} needs a value")
-        flags.append(flag)
     return arguments, flags
 
 
 def with_ds4_flags(loading: Loading, backend: str | None, cache_experts: str | None) -> Loading:
-    if backend not in (None, "cuda", "cpu"):
-        raise UsageError(f"--backend must be 'cuda' or 'cpu', not {backend!r}")
     if backend and loading.options.device not in ("auto", backend):
         raise UsageError("give one of --cuda and --cpu, not both")
     expert_cache = loading.options.expert_cache if cache_experts is None else re.sub("(?i)gb$", "GiB", cache_experts)

@@ -1,20 +1,19 @@
 """`serve`, with ds4-server's flags."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import os
 import re
-import signal
-import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from converters import open_model
 from ds4jax.chat.service import Service
 from ds4jax.checks import file_path
 from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags
@@ -25,7 +24,7 @@ from ds4jax.messages import CacheOptions
 from ds4jax.options import DEFAULT_MODEL
 from ds4jax.server.settings import Settings
 from ds4jax.text import Tokenizer, chat_format
-from ds4jax.worker.channel import Load
+from ds4jax.worker.channel import Load, Planned
 from ds4jax.worker.supervisor import Supervisor
 
 MIB = 2**20
@@ -56,17 +55,20 @@ def _check_each(flag: str, values: list[str], is_good: Callable[[str], object], 
         raise UsageError(f"{flag} must be {form}")
 
 
-def _without_head(words: list[str], *, models: int) -> tuple[list[str], str | None]:
-    """Takes out the draft head. It is `--mtp FILE`; but ds4's `--mtp` is a switch, which the model may follow, and its
-    `--mtp-model FILE` may be a kind of drafter that is not supported.
+def _take_head(words: list[str], models: list[str], flags: dict[str, str | None]) -> str | None:
+    """Takes the draft head out of the `models` or the ignored `flags`.
+
+    It is `--mtp FILE`; but ds4's `--mtp` is a switch, which the model may follow, and its `--mtp-model FILE` may be a
+    kind of drafter that is not supported.
     """
-    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--mtp") else [word])]
-    models += len(sort_words(words, refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)[0])
-    for place, (flag, file) in enumerate(itertools.pairwise(words)):
-        ours = flag == "--mtp" and models > 1 and not file.startswith("-")
-        if ours or (flag == "--mtp-model" and "--dspark" not in words and os.path.isfile(file)):
-            return [word for word in words[:place] + words[place + 2 :] if word != "--mtp"], file
-    return words, None
+    head = flags.get("--mtp")
+    if len(models) > 1 and (following := dict(itertools.pairwise(words)).get("--mtp")) in models:
+        models.remove(head := following)
+    if not head and "--dspark" not in flags and os.path.isfile(flags.get("--mtp-model") or ""):
+        head = flags.pop("--mtp-model")
+    if head:
+        flags.pop("--mtp", None)
+    return head or None
 
 
 @with_loading(without=("mtp",), parallel="auto")
@@ -105,9 +107,10 @@ def serve(
     from ds4jax.server.app import make_app
     from ds4jax.server.guards import host_name
 
-    words, head = _without_head(words or [], models=model_flag is not None)
-    models, ignored = sort_words(words, refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)
-    model, *others = models + ([] if model_flag is None else [model_flag]) or [DEFAULT_MODEL]
+    models, ignored = sort_words(words or [], refused=REFUSED, switches=IGNORED_SWITCHES, options=IGNORED_OPTIONS)
+    models += [] if model_flag is None else [model_flag]
+    head = _take_head(words or [], models, ignored)
+    model, *others = models or [DEFAULT_MODEL]
     if others:
         raise UsageError(f"give one model, not {model!r} and {others[0]!r}")
     keys, origins, hosts = api_key or [], (cors_origin or []) + ["*"] * cors, allow_host or []
@@ -123,22 +126,15 @@ def serve(
     ram_bytes, disk_bytes = None if kv_ram_mb == "auto" else int(kv_ram_mb) * MIB, kv_disk_space_mb * MIB
     loading = with_ds4_flags(loading, backend, ssd_streaming_cache_experts).but(mtp=head)
     cache = CacheOptions(ram_bytes, kv_disk_dir, disk_bytes)
-    supervise = functools.partial(
-        Supervisor,
-        Load(model, vars(loading.options), vars(loading.drafts), vars(loading.cluster), cache),
-        queue_size=queue,
-        stall_seconds=stall_seconds,
-        say=say,
-        on_end=lambda: os.kill(os.getpid(), signal.SIGTERM),  # closing it then raises any cause
-    )
+    load = Load(model, dataclasses.asdict(loading.options), vars(loading.drafts), vars(loading.cluster), cache)
+    supervise = functools.partial(Supervisor, load, queue_size=queue, stall_seconds=stall_seconds)
 
     if ignored:
         say(f"note: ignoring {', '.join(ignored)}")
     if loading.cluster.process_id:
-        with contextlib.closing(supervise(on_end=(ended := threading.Event()).set)):
-            ended.wait()
-        return
-    with listening.bind(host, port) as listener:  # before the wait for the model
+        with contextlib.closing(follower := supervise(lambda *_: None)):
+            return follower.ended.result()
+    with listening.bind(host, port) as listener, contextlib.ExitStack() as stack:
         if not keys and not listening.is_loopback(listener):
             say(f"warning: anyone who can reach {listening.url(listener)} can use the model: set --api-key")
         if not keys and "*" in origins:
@@ -153,12 +149,13 @@ def serve(
             max_tokens=tokens,
             thinking=think,
         )
-        with contextlib.closing(supervisor := supervise()):
-            # The worker has downloaded the model, of which only the vocabulary is read here.
-            with contextlib.closing(open_model(model, loading.options.ple_gguf)) as files:
-                tokenizer = Tokenizer(files.vocabulary, files.architecture)
-                chat = chat_format(tokenizer, files.vocabulary, files.architecture)
-            with contextlib.closing(Service(supervisor, tokenizer, chat, folder=folder)) as replies:
-                app = make_app(replies, supervisor, settings)
-                listening.run(app, listener, lambda: say(f"listening on {listening.url(listener)}"))
-                say("shutting down")
+        replies = Future[Service]()
+
+        def open_replies(backend: Supervisor, plan: Planned) -> None:
+            tokenizer = Tokenizer(plan.vocabulary, plan.architecture)
+            chat = chat_format(tokenizer, plan.vocabulary, plan.architecture)
+            replies.set_result(Service(backend, tokenizer, chat, folder=folder))
+            stack.callback(replies.result().close)
+
+        with contextlib.closing(supervisor := supervise(open_replies)):
+            listening.run(make_app(replies, supervisor, settings), listener, supervisor.ended)

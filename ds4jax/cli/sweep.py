@@ -80,7 +80,7 @@ class Sweep:
         self.compile_seconds = time.perf_counter() - start
 
     def _answer(self, length: int, logits: Float32[np.ndarray, " vocab"]) -> dict[str, Any]:
-        """Feeds tokens from the slot's position on: the text's own, or each time the best that does not end the turn."""
+        """Feeds tokens from the slot's position on: the text's own, or the best that do not end the turn."""
         bias, script = dict.fromkeys(self._engine.tokenizer.stops, BARRED), self._tokens[length : length + self._decode]
         first = script[0] if self._teacher_forced else next(int(i) for i in np.argsort(-logits) if i not in bias)
         request = Request(

@@ -4,13 +4,14 @@ import asyncio
 import dataclasses
 import functools
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from converters import Ds4jaxError
-from ds4jax.chat.requests import Replies
+from ds4jax.chat.service import Service
 from ds4jax.messages import Backend
 from ds4jax.server import guards
 from ds4jax.server.chat import Chat
@@ -49,11 +50,12 @@ async def _page(request: web.Request) -> web.Response:
 
 
 class _InfoRoutes:
-    def __init__(self, replies: Replies, backend: Backend, settings: Settings) -> None:
-        self._replies, self._backend, self._name, self._created = replies, backend, settings.model, int(time.time())
+    def __init__(self, driver: Driver, backend: Backend, settings: Settings) -> None:
+        self._driver, self._backend, self._name, self._created = driver, backend, settings.model, int(time.time())
 
-    def _model(self) -> Json:
+    async def _model(self) -> Json:
         """With both makers' fields."""
+        await self._driver.opened()
         context, date = self._backend.context, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created))
         openai = {"object": "model", "created": self._created, "owned_by": "ds4jax", "context_length": context}
         anthropic = {"type": "model", "created_at": date, "display_name": self._name, "lifecycle": "active"}
@@ -61,12 +63,12 @@ class _InfoRoutes:
 
     async def models(self, _: web.Request) -> web.Response:
         paging = {"has_more": False, "first_id": self._name, "last_id": self._name}
-        return web.json_response({"object": "list", "data": [self._model()], **paging})
+        return web.json_response({"object": "list", "data": [await self._model()], **paging})
 
     async def model(self, request: web.Request) -> web.Response:
         if request.match_info["id"] != self._name:
             raise ApiError(f"the only model is {self._name!r}", 404, code="model_not_found")
-        return web.json_response(self._model())
+        return web.json_response(await self._model())
 
     async def health(self, request: web.Request) -> web.Response:
         status = self._backend.status()
@@ -80,7 +82,8 @@ class _InfoRoutes:
         request[STATS].quiet = True
         tiers = self._backend.expert_map()
         experts = {"layers": tiers.shape[0], "count": tiers.shape[1], "tiers": (tiers + ord("0")).tobytes().decode()}
-        model = {"model": self._name, "context": self._backend.context, "can_think": self._replies.can_think}
+        can_think = self._driver.replies.done() and self._driver.replies.result().can_think
+        model = {"model": self._name, "context": self._backend.context, "can_think": can_think}
         return web.json_response({**model, **dataclasses.asdict(self._backend.status()), "experts": experts})
 
 
@@ -107,8 +110,10 @@ async def _answer(request: web.Request, handler: Handler, settings: Settings) ->
     return failure.response(request)
 
 
-def make_app(replies: Replies, backend: Backend, settings: Settings) -> web.Application:
-    driver, metrics, info = Driver(replies, settings), Metrics(backend), _InfoRoutes(replies, backend, settings)
+def make_app(replies: Future[Service], backend: Backend, settings: Settings) -> web.Application:
+    """Requests wait for `replies`. The routes that show the backend's status do not."""
+    driver = Driver(replies, settings)
+    metrics, info = Metrics(backend), _InfoRoutes(driver, backend, settings)
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:

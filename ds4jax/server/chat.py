@@ -10,7 +10,7 @@ from ds4jax.server import options
 from ds4jax.server.choices import Choices
 from ds4jax.server.errors import Json
 from ds4jax.server.exchange import Frames, Part, token_logprobs
-from ds4jax.server.fields import FieldError, convert, refuse
+from ds4jax.server.fields import Body, FieldError, convert, refuse
 from ds4jax.server.options import Content, Function, Named, text_of
 from ds4jax.server.settings import Settings
 
@@ -66,32 +66,26 @@ class Assistant(Struct, tag_field="role", tag="assistant"):
         return options.assistant(text_of(self.content, ""), self.reasoning, calls)
 
 
-class Body(Struct):
-    messages: list[System | Developer | User | Assistant | ToolResult]
-    tools: list[Tool[Function]] = []
-    response_format: Json = {}
-    logprobs: bool = False
-    top_logprobs: int = 0
-
-
 class Chat(Choices):
     id_prefix, chunk_kind, whole_kind = "chatcmpl-", "chat.completion.chunk", "chat.completion"
+    nothing = {"delta": {}}
 
-    def read(self, body: Json, settings: Settings) -> ChatRequest:
-        refuse("functions", body.get("functions"), "use tools")
-        refuse("function_call", body.get("function_call"), "use tool_choice", "none")
-        refuse("modalities", body.get("modalities"), "the model writes only text", ["text"])
-        refuse("audio", body.get("audio"), "the model writes only text")
-        refuse("web_search_options", "web_search_options" in body, "the server runs no tools")
+    def read(self, body: Body, settings: Settings) -> ChatRequest:
+        body.refuse("functions", "use tools")
+        body.refuse("function_call", "use tool_choice", "none")
+        body.refuse("modalities", "the model writes only text", ["text"])
+        body.refuse("audio", "the model writes only text")
+        refuse("web_search_options", "web_search_options" in body.fields, "the server runs no tools")
         self.read_choices(body)
-        given = convert(body, Body)
-        if given.top_logprobs and not given.logprobs:
+        logprobs, top_logprobs = body.get("logprobs", bool), body.get("top_logprobs", int, 0)
+        if top_logprobs and not logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true")
-        tools = [tool.function.declared() for tool in given.tools]
+        messages = body.get("messages", list[System | Developer | User | Assistant | ToolResult], ...)
+        tools = [tool.function.declared() for tool in body.get("tools", list[Tool[Function]], [])]
         return ChatRequest(
-            messages=[message.plain() for message in given.messages],
-            schema=options.output_schema(given.response_format, "response_format"),
-            top_logprobs=given.top_logprobs if given.logprobs else None,
+            messages=[message.plain() for message in messages],
+            schema=options.output_schema(body, "response_format"),
+            top_logprobs=top_logprobs if logprobs else None,
             **options.openai_tools(body, tools, lambda tool, path: convert(tool, Tool[Named], path).function.name),
             **options.thinking(body, settings),
             **options.sampling(body, settings),
@@ -102,9 +96,6 @@ class Chat(Choices):
 
     def _calls(self, choice: int) -> list[Json]:
         return [options.tool_call(*part.first) for part in self.parts[choice] if isinstance(part.first, Call)]
-
-    def nothing(self) -> Json:
-        return {"delta": {}}
 
     def begin(self) -> Frames:
         for choice in range(self.n):

@@ -4,35 +4,28 @@ import abc
 from collections.abc import Sequence
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from ds4jax.chat.requests import Logprob, Reasoning, Text
 from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.exchange import Exchange, Frames, draft_counts, total_usage
-from ds4jax.server.fields import convert, refuse
+from ds4jax.server.fields import Body
 
 MAX_CHOICES = 32
 FINISH_REASONS = {"stop": "stop", "calls": "tool_calls", "length": "length"}
-
-
-class StreamOptions(Struct):
-    include_usage: bool = False
 
 
 class Choices(Exchange):
     id_prefix: str
     chunk_kind: str
     whole_kind: str
+    nothing: Json  # the fields of a choice that adds nothing to the answer
 
-    def read_choices(self, body: Json) -> None:
-        refuse("echo", body.get("echo"), "the prompt is not sent back")
-        self._wants_usage = convert(body.get("stream_options", {}), StreamOptions, "stream_options").include_usage
-        if (n := body.get("n")) and n != 1:
-            self.n = convert(n, Annotated[int, Meta(ge=1, le=MAX_CHOICES)], "n")
-
-    @abc.abstractmethod
-    def nothing(self) -> Json:
-        """The fields of a choice that adds nothing to the answer."""
+    def read_choices(self, body: Body) -> None:
+        body.refuse("echo", "the prompt is not sent back")
+        self._wants_usage = body.get("stream_options.include_usage", bool, False)
+        if body.fields.get("n") and body.fields["n"] != 1:
+            self.n = body.get("n", Annotated[int, Meta(ge=1, le=MAX_CHOICES)])
 
     @abc.abstractmethod
     def answer(self, choice: int, text: str, logprobs: Sequence[Logprob]) -> Json:
@@ -64,10 +57,10 @@ class Choices(Exchange):
         return self._reply([self._choice(choice, fields)])
 
     def keep_alive(self) -> Frames:
-        yield self.chunk(min(set(range(self.n)) - set(self.finishes)), self.nothing())
+        yield self.chunk(min(set(range(self.n)) - set(self.finishes)), self.nothing)
 
     def end_choice(self, choice: int) -> Frames:
-        yield self.chunk(choice, self.nothing()) | {"timings": self.timings(choice)}
+        yield self.chunk(choice, self.nothing) | {"timings": self.timings(choice)}
 
     def end(self) -> Frames:
         if self._wants_usage:

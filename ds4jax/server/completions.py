@@ -3,21 +3,13 @@
 import codecs
 from collections.abc import Sequence
 
-from msgspec import Struct
-
 from ds4jax.chat.requests import Call, ChatRequest, Logprob, Reasoning, Text
 from ds4jax.server import options
 from ds4jax.server.choices import Choices
 from ds4jax.server.errors import Json
 from ds4jax.server.exchange import LEAST_LOGPROB, Frames, Part
-from ds4jax.server.fields import FieldError, convert, refuse
+from ds4jax.server.fields import Body, FieldError
 from ds4jax.server.settings import Settings
-
-
-class Body(Struct):
-    prompt: str | list
-    response_format: Json = {}
-    logprobs: int | None = None
 
 
 def _token(spelling: bytes) -> str:
@@ -30,23 +22,23 @@ def _token(spelling: bytes) -> str:
 
 class Completions(Choices):
     id_prefix, chunk_kind, whole_kind = "cmpl-", "text_completion", "text_completion"
+    nothing = {"text": ""}
 
-    def read(self, body: Json, settings: Settings) -> ChatRequest:
+    def read(self, body: Body, settings: Settings) -> ChatRequest:
         self.read_choices(body)
-        refuse("suffix", body.get("suffix"), "the model cannot fill in the middle")
-        refuse("best_of", body.get("best_of"), "every choice is sent, so it must be 1 or n", 1, self.n)
+        body.refuse("suffix", "the model cannot fill in the middle")
+        body.refuse("best_of", "every choice is sent, so it must be 1 or n", 1, self.n)
         self._offsets: list[list[int]] = [[0] for _ in range(self.n)]  # characters before each token, and after all
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(self.n)]
-        given = convert(body, Body)
-        if len(prompt := given.prompt) == 1 and isinstance(prompt[0], str | list):
+        if len(prompt := body.get("prompt", str | list, ...)) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]
         if isinstance(prompt, list) and not all(type(token) is int for token in prompt):
             raise FieldError("prompt", "must be one string or one list of token ids")
         return ChatRequest(
             raw=prompt,
             thinking=False,
-            schema=options.output_schema(given.response_format, "response_format"),
-            top_logprobs=given.logprobs,
+            schema=options.output_schema(body, "response_format"),
+            top_logprobs=body.get("logprobs", int),
             **options.sampling(body, settings),
         )
 
@@ -64,9 +56,6 @@ class Completions(Choices):
             "text_offset": self._offsets[choice][-len(logprobs) - 1 : -1],
         }
         return {"text": text, "logprobs": columns}
-
-    def nothing(self) -> Json:
-        return {"text": ""}
 
     def delta(self, part: Part, event: Reasoning | Text | Call) -> Frames:
         if isinstance(event, Text):

@@ -1,20 +1,21 @@
-"""Carrying a request to `Replies` and its events back, for every API, streamed or not."""
+"""Carrying a request to the chat service and its events back, for every API, streamed or not."""
 
 import asyncio
 import contextlib
 import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from aiohttp import web
 
-from ds4jax.chat.requests import Event, Replies
+from ds4jax.chat.requests import Event
+from ds4jax.chat.service import Service
 from ds4jax.messages import Busy, Cancel
 from ds4jax.server import body, messages
-from ds4jax.server.exchange import Exchange, ascii_json, server_sent
-from ds4jax.server.fields import convert, normalised
+from ds4jax.server.errors import ApiError
+from ds4jax.server.exchange import FAILURES, Exchange, server_sent
+from ds4jax.server.fields import Body
 from ds4jax.server.metrics import STATS
 from ds4jax.server.settings import Settings
 
@@ -33,14 +34,22 @@ def hang_up(request: web.Request) -> None:
 
 
 class Driver:
-    def __init__(self, replies: Replies, settings: Settings) -> None:
-        self._replies, self._settings = replies, settings
+    def __init__(self, replies: Future[Service], settings: Settings) -> None:
+        self.replies, self._settings = replies, settings
         self._pool, self._free = ThreadPoolExecutor(THREADS, "ds4jax-request"), asyncio.Semaphore(THREADS)
-        self._arriving, self._closing = 0, False
+        self._arriving, self._closing = 0, Future[None]()
         self._running: dict[str, Cancel] = {}
 
+    async def opened(self) -> Service:
+        """Waits for the model's vocabulary and context, which may be behind a download."""
+        if not self.replies.done():
+            await asyncio.wait(map(asyncio.wrap_future, (self.replies, self._closing)), return_when="FIRST_COMPLETED")
+        if not self.replies.done():
+            raise ApiError(*FAILURES["cancelled"])
+        return self.replies.result()
+
     async def _prepare[T](
-        self, request: web.Request, work: Callable[[Any], T], undo: Callable[[T], object] = lambda _: None
+        self, request: web.Request, work: Callable[[Service, Body], T], undo: Callable[[T], object] = lambda _: None
     ) -> T:
         """Does `work` on a thread. That cannot be stopped, so if the client has left, its result goes to `undo`."""
         if self._arriving >= MAX_ARRIVING:
@@ -48,10 +57,10 @@ class Driver:
         encoding, limit_bytes = request.headers.get("Content-Encoding", ""), self._settings.body_limit_bytes
         self._arriving += 1
         try:
-            data = await body.receive(request, self._settings)
+            data, replies = await body.receive(request, self._settings), await self.opened()
             await self._free.acquire()  # in the pool's own queue, an abandoned request would keep its body
             future = asyncio.get_running_loop().run_in_executor(
-                self._pool, lambda: work(body.parse(body.decompress(data, encoding, limit_bytes)))
+                self._pool, lambda: work(replies, Body(body.parse(body.decompress(data, encoding, limit_bytes))))
             )
             future.add_done_callback(lambda _: self._free.release())
             try:
@@ -64,8 +73,8 @@ class Driver:
             self._arriving -= 1
 
     async def count_tokens(self, request: web.Request) -> web.Response:
-        def count(sent: Any) -> int:
-            return self._replies.count_tokens(messages.read_request(convert(normalised(sent), dict), self._settings))
+        def count(replies: Service, sent: Body) -> int:
+            return replies.count_tokens(messages.read_request(sent, self._settings))
 
         return web.json_response({"input_tokens": await self._prepare(request, count)})
 
@@ -84,15 +93,15 @@ class Driver:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(deliver, choice, event)
 
-        def start(sent: Any) -> tuple[Exchange, Cancel]:
+        def start(replies: Service, sent: Body) -> tuple[Exchange, Cancel]:
             exchange = api(sent, self._settings)
             emits = [functools.partial(emit, choice) for choice in range(exchange.n)]
-            return exchange, self._replies.start(exchange.request, *emits)
+            return exchange, replies.start(exchange.request, *emits)
 
         exchange, cancel = await self._prepare(request, start, lambda started: started[1]())
         self._running[exchange.key] = cancel
         try:
-            if self._closing:
+            if self._closing.done():
                 cancel()
             return await (self._stream(request, exchange, events) if exchange.streamed else _gather(exchange, events))
         finally:
@@ -122,7 +131,7 @@ class Driver:
 
     async def stop(self, _: web.Application) -> None:
         """Ends every reply, so that its client hears why."""
-        self._closing = True
+        self._closing.set_result(None)
         for cancel in self._running.values():
             cancel()
 
@@ -136,4 +145,4 @@ async def _gather(exchange: Exchange, events: Events) -> web.Response:
             pass
     if exchange.failure:
         raise exchange.failure
-    return web.Response(body=ascii_json(exchange.whole()), content_type="application/json", charset="utf-8")
+    return web.json_response(exchange.whole())

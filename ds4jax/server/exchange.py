@@ -1,19 +1,15 @@
 """One request and its reply. Each API fills in how they are spelled."""
 
 import abc
-import codecs
 import dataclasses
 import json
 import secrets
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
-
-import msgspec
 
 from ds4jax.chat.requests import Call, ChatRequest, Event, Finish, Logprob, Prefilling, Reasoning, Text, Usage
 from ds4jax.server.errors import ApiError, Json
-from ds4jax.server.fields import convert, normalised
+from ds4jax.server.fields import Body
 from ds4jax.server.settings import Settings
 
 type Frames = Iterable[Json | str]  # the data of server-sent events
@@ -43,10 +39,9 @@ class Exchange(abc.ABC):
 
     n = 1  # choices. Only OpenAI's two completion APIs can have more.
 
-    def __init__(self, sent: Any, settings: Settings) -> None:
-        body = convert(normalised(sent), dict)
+    def __init__(self, body: Body, settings: Settings) -> None:
         self.model, self.key, self.created = settings.model, secrets.token_hex(12), int(time.time())
-        self.streamed = convert(body.get("stream", False), bool, "stream")
+        self.streamed = body.get("stream", bool, False)
         self.request = self.read(body, settings)
         self.prefill = Prefilling(0, 0, 0)
         self.parts: list[list[Part]] = [[] for _ in range(self.n)]
@@ -55,7 +50,7 @@ class Exchange(abc.ABC):
         self._opened = False
 
     @abc.abstractmethod
-    def read(self, body: Json, settings: Settings) -> ChatRequest: ...
+    def read(self, body: Body, settings: Settings) -> ChatRequest: ...
 
     @abc.abstractmethod
     def whole(self) -> Json: ...
@@ -152,26 +147,10 @@ def rate(tokens: int, seconds: float) -> float:
     return round(tokens / seconds, 2) if seconds > 0 else 0.0
 
 
-def _escape(error: Any) -> tuple[str, int]:
-    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
-
-
-codecs.register_error("json-escape", _escape)
-
-
-def ascii_json(value: Json) -> bytes:
-    """Some clients split lines at Unicode's line separators too. msgspec is several times as fast as `json`."""
-    try:
-        return msgspec.json.encode(value).decode().encode("ascii", "json-escape")
-    except UnicodeEncodeError:  # half a surrogate pair, which a model can spell in a call's arguments
-        return json.dumps(value).encode()
-
-
 def server_sent(frame: Json | str) -> bytes:
-    if isinstance(frame, str):
-        return f"data: {frame}\n\n".encode()
-    name = f"event: {frame['type']}\n" if "type" in frame else ""
-    return b"%sdata: %s\n\n" % (name.encode(), ascii_json(frame))
+    """In ASCII, since some clients split lines at Unicode's line separators too."""
+    name = f"event: {frame['type']}\n" if isinstance(frame, dict) and "type" in frame else ""
+    return f"{name}data: {frame if isinstance(frame, str) else json.dumps(frame)}\n\n".encode()
 
 
 def token_logprobs(logprobs: Iterable[Logprob]) -> list[Json]:

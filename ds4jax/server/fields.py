@@ -1,7 +1,6 @@
-"""From a body's JSON to Structs, with errors that name the field.
+"""From a body's JSON to typed values, with errors that name the field.
 
-A field that counts only in some cases is declared `Any` or `Json`, and converted when it is used. Otherwise a value
-that has no effect could fail a request.
+A field is converted only when it is used. Otherwise a value that has no effect could fail a request.
 """
 
 import re
@@ -23,16 +22,16 @@ class FieldError(ApiError, ValueError):
         self.problem = problem
 
 
-def normalised(value: Any, key: str = "") -> Any:
+def _normalised(value: Any, key: str = "") -> Any:
     """Without null fields, and with 5.0 as 5. msgspec would refuse both."""
     if isinstance(value, dict) and key not in VERBATIM:
-        return {name: normalised(item, name) for name, item in value.items() if item is not None}
+        return {name: _normalised(item, name) for name, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [normalised(item) for item in value]
+        return [_normalised(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def convert[T](value: Any, kind: type[T] | Any, path: str = "") -> T | Any:
+def convert(value: Any, kind: Any, path: str = "") -> Any:
     """`path` says where the value is: in the body, or in the Struct that calls."""
     try:
         return msgspec.convert(value, kind, str_keys=True)
@@ -54,3 +53,27 @@ def refuse(name: str, value: Any, why: str, *harmless: Any) -> None:
     """For a field that would change the result, unless it is empty or has one of these values."""
     if value and value not in harmless:
         raise FieldError(name, f"is not supported: {why}")
+
+
+class Body:
+    def __init__(self, sent: Any) -> None:
+        self.sent, self.fields = sent, convert(_normalised(sent), dict)
+
+    def get(self, path: str, kind: Any, default: Any = None) -> Any:
+        """The field at a path such as `thinking.type`. A `default` of `...` means that it is needed."""
+        parent, _, name = path.rpartition(".")
+        if name in (holder := self.get(parent, dict, {}) if parent else self.fields):
+            return convert(holder[name], kind, path)
+        if default is ...:
+            raise FieldError(path, "is missing")
+        return default
+
+    def first(self, kind: Any, *paths: str, default: Any = None) -> Any:
+        return next((value for path in paths if (value := self.get(path, kind)) is not None), default)
+
+    def strings(self, path: str) -> list[str]:
+        """One may stand alone."""
+        return [value] if isinstance(value := self.get(path, str | list[str], []), str) else value
+
+    def refuse(self, name: str, why: str, *harmless: Any) -> None:
+        refuse(name, self.fields.get(name), why, *harmless)

@@ -4,11 +4,12 @@ import asyncio
 import ipaddress
 import signal
 import socket
-from collections.abc import Callable
+from concurrent.futures import Future
 
 from aiohttp import web
 
 from converters import Ds4jaxError
+from ds4jax.console import say
 
 SHUTDOWN_SECONDS = 3.0  # for replies to end once they are cancelled
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -33,21 +34,23 @@ def url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def run(app: web.Application, listener: socket.socket, ready: Callable[[], None]) -> None:
-    """Returns after SIGINT or SIGTERM, when every reply has ended. A second signal acts as it did before."""
-    asyncio.run(_run(app, listener, ready, {number: signal.getsignal(number) for number in SIGNALS}))
+def run(app: web.Application, listener: socket.socket, ended: Future[None]) -> None:
+    """Until the backend has `ended`, or SIGINT or SIGTERM comes. A second signal acts as it did before."""
+    asyncio.run(_run(app, listener, ended, {number: signal.getsignal(number) for number in SIGNALS}))
 
 
-async def _run(app: web.Application, listener: socket.socket, ready: Callable[[], None], earlier: dict) -> None:
+async def _run(app: web.Application, listener: socket.socket, ended: Future[None], earlier: dict) -> None:
     loop, signalled = asyncio.get_running_loop(), asyncio.Event()
-    runner = web.AppRunner(app, shutdown_timeout=SHUTDOWN_SECONDS)
-    await runner.setup()
+    asyncio.wrap_future(ended).add_done_callback(lambda _: signalled.set())
+    await (runner := web.AppRunner(app, shutdown_timeout=SHUTDOWN_SECONDS)).setup()
     try:
         for number in SIGNALS:
             loop.add_signal_handler(number, signalled.set)
         await web.SockSite(runner, listener).start()
-        ready()
+        say(f"listening on {url(listener)}")
         await signalled.wait()
+        if not ended.done():
+            say("shutting down")
     finally:
         for number, handler in earlier.items():
             loop.remove_signal_handler(number)

@@ -9,8 +9,8 @@ from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text, Usage
 from ds4jax.server import options
 from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.exchange import Exchange, Frames, Part, draft_counts
-from ds4jax.server.fields import convert, refuse
-from ds4jax.server.options import AnyText, Content, Function, Named, TextPart, text_of
+from ds4jax.server.fields import Body, convert, refuse
+from ds4jax.server.options import AnyText, Content, Function, TextPart, text_of
 from ds4jax.server.settings import Settings
 
 TOOL_CHOICES: Json = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -78,38 +78,20 @@ class Tool(Function):
         refuse("type", self.type, "only tools with their own input_schema are", "custom")
 
 
-class ToolChoice(Struct, frozen=True):
-    type: Literal["auto", "none", "any", "tool"] = "auto"
-    disable_parallel_tool_use: bool = False
-
-
-class ThinkingDisplay(Struct):
-    display: str = ""
-
-
-class Body(Struct):
-    messages: list[System | User | Assistant]
-    system: Content = ""
-    tools: list[Tool] = []
-    tool_choice: ToolChoice = ToolChoice()
-    output_config: Json = {}
-    output_format: Any = {}
-
-
-def read_request(body: Json, settings: Settings) -> ChatRequest:
-    refuse("mcp_servers", body.get("mcp_servers"), "the server runs no tools")
-    refuse("container", body.get("container"), "the server runs no tools")
-    refuse("n", body.get("n"), "a request gets one answer", 1)
-    given = convert(body, Body)
-    choice, form = given.tool_choice, given.output_config.get("format", {})
-    form, path = (given.output_format, "output_format") if form == {} else (form, "output_config.format")
+def read_request(body: Body, settings: Settings) -> ChatRequest:
+    body.refuse("mcp_servers", "the server runs no tools")
+    body.refuse("container", "the server runs no tools")
+    body.refuse("n", "a request gets one answer", 1)
+    messages = System(body.get("system", Content, "")), *body.get("messages", list[System | User | Assistant], ...)
+    choice = body.get("tool_choice.type", Literal["auto", "none", "any", "tool"], "auto")
+    form = "output_config.format" if body.get("output_config.format", dict) else "output_format"
     return ChatRequest(
-        messages=[plain for message in (System(given.system), *given.messages) for plain in message.plain()],
-        tools=[tool.declared() for tool in given.tools],
-        tool_choice=TOOL_CHOICES[choice.type],
-        tool_name=convert(body["tool_choice"], Named, "tool_choice").name if choice.type == "tool" else None,
-        parallel_calls=not choice.disable_parallel_tool_use,
-        schema=options.output_schema(form, path),
+        messages=[plain for message in messages for plain in message.plain()],
+        tools=[tool.declared() for tool in body.get("tools", list[Tool], [])],
+        tool_choice=TOOL_CHOICES[choice],
+        tool_name=body.get("tool_choice.name", str, ...) if choice == "tool" else None,
+        parallel_calls=not body.get("tool_choice.disable_parallel_tool_use", bool),
+        schema=options.output_schema(body, form),
         **options.thinking(body, settings),
         **options.sampling(body, settings),
     )
@@ -126,8 +108,8 @@ def _usage(usage: Usage) -> Json:
 
 
 class Messages(Exchange):
-    def read(self, body: Json, settings: Settings) -> ChatRequest:
-        self._hides_thinking = convert(body.get("thinking", {}), ThinkingDisplay, "thinking").display == "omitted"
+    def read(self, body: Body, settings: Settings) -> ChatRequest:
+        self._hides_thinking = body.get("thinking.display", str) == "omitted"
         return read_request(body, settings)
 
     def _message(self, usage: Usage) -> Json:

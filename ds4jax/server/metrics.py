@@ -1,9 +1,7 @@
 """What became of each request: a line on standard error, and Prometheus metrics."""
 
-import contextlib
 import dataclasses
 import logging
-import sys
 import time
 from collections.abc import Iterator
 
@@ -14,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ds4jax.chat.requests import Event, Finish, Prefilling
+from ds4jax.console import say
 from ds4jax.messages import Backend
 from ds4jax.server.exchange import rate, total_usage
 
@@ -22,8 +21,7 @@ BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 def log(line: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # a closed log must not fail a request
-        print(line[:300].encode("unicode_escape").decode(), file=sys.stderr, flush=True)
+    say(f"{time.strftime('%H:%M:%S')} {line}"[:300].encode("unicode_escape").decode())
 
 
 def _is_our_fault(entry: logging.LogRecord) -> bool:
@@ -32,7 +30,7 @@ def _is_our_fault(entry: logging.LogRecord) -> bool:
     # It fails as it quotes an Expect header that is not UTF-8, before any of our code runs.
     bad_expect = isinstance(error, UnicodeEncodeError) and error.object.startswith("Unknown Expect")
     if bad_expect or isinstance(error, HttpProcessingError | web.RequestPayloadError):
-        log(f"{time.strftime('%H:%M:%S')} malformed HTTP: {type(error).__name__}")
+        log(f"malformed HTTP: {type(error).__name__}")
         return False
     return True
 
@@ -122,7 +120,7 @@ class Metrics:
         seconds = time.monotonic() - stats.started_at
         status, cause = stats.failure or (status, "")
         self._requests.labels(route, status).inc()
-        line = f"{time.strftime('%H:%M:%S')} {status} {request.method} {request.path[:80]} {seconds:.2f} s"
+        line = f"{status} {request.method} {request.path[:80]} {seconds:.2f} s"
         if stats.first_token_seconds is not None:
             self._first_token.observe(stats.first_token_seconds)
         if finishes := list(stats.finishes.values()):

@@ -9,12 +9,15 @@ from msgspec import Struct, field
 
 from ds4jax.options import SamplingParams
 from ds4jax.server.errors import Json
-from ds4jax.server.fields import FieldError, convert
+from ds4jax.server.fields import Body, FieldError, convert
 from ds4jax.server.settings import Settings
 
 type Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORTS = {"high": "high", "xhigh": "high", "max": "max"}  # the others mean low
+EFFORT_FIELDS = ("reasoning_effort", "reasoning.effort", "output_config.effort")
+THINKING_SWITCHES = "think", "enable_thinking", "chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking"
+MODEL_THINKS = {"deepseek-chat": False, "deepseek-reasoner": True}
 BANNED = -100.0  # as a bias
 PACKED = "ds4jax-1:"
 
@@ -41,109 +44,47 @@ def text_of(content: Content, separator: str = "\n") -> str:
     return content if isinstance(content, str) else separator.join(part.text for part in content)
 
 
-def first[T](*values: T | None) -> T | None:
-    return next((value for value in values if value is not None), None)
-
-
-def listed(strings: str | list[str]) -> list[str]:
-    return [strings] if isinstance(strings, str) else strings
-
-
-class Sampling(Struct):
-    """Beside the fields of `SamplingParams`."""
-
-    max_completion_tokens: int | None = None
-    max_output_tokens: int | None = None
-    max_tokens: int | None = None
-    seed: int | None = None
-    stop: str | list[str] = []
-    stop_sequences: str | list[str] = []
-    ds4jax_forced_acceptance: float | None = None
-
-
-def sampling(body: Json, settings: Settings) -> Json:
+def sampling(body: Body, settings: Settings) -> Json:
     """Like `thinking` and `openai_tools`, it returns fields of a `ChatRequest`."""
-    given = convert(body, Sampling)
-    limits = given.max_completion_tokens, given.max_output_tokens, given.max_tokens
-    biases = convert(body.get("logit_bias") or {}, dict[int, Any] | list[tuple[int, Any]], "logit_bias")
+    limits = "max_completion_tokens", "max_output_tokens", "max_tokens"
+    biases = convert(body.fields.get("logit_bias") or {}, dict[int, Any] | list[tuple[int, Any]], "logit_bias")
     return {
-        "filters": convert(body, SamplingParams),
-        "max_tokens": first(*limits, settings.max_tokens),
-        "seed": given.seed,
-        "stop": listed(given.stop) + listed(given.stop_sequences),
+        "filters": convert(body.fields, SamplingParams),
+        "max_tokens": body.first(int, *limits, default=settings.max_tokens),
+        "seed": body.get("seed", int),
+        "stop": body.strings("stop") + body.strings("stop_sequences"),
         "logit_bias": {
             token: BANNED if bias is False else convert(bias, float, f"logit_bias.{token}")
             for token, bias in dict(biases).items()
         },
-        "forced_acceptance": given.ds4jax_forced_acceptance,
+        "forced_acceptance": body.get("ds4jax_forced_acceptance", float),
     }
 
 
-class ThinkingBlock(Struct, frozen=True):
-    type: Literal["", "enabled", "disabled", "adaptive", "between_tools"] = ""
-    budget_tokens: int | None = None
-
-
-class ReasoningBlock(Struct, frozen=True):
-    max_tokens: int | None = None
-
-
-class EffortHolder(Struct):
-    effort: Effort = ""
-
-
-class TemplateOptions(Struct, frozen=True):
-    enable_thinking: bool | None = None
-    thinking: bool | None = None
-
-
-class Thinking(Struct):
-    model: str = ""
-    thinking: ThinkingBlock | bool = ThinkingBlock()
-    think: bool | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    thinking_budget: int | None = None
-    reasoning_effort: Effort = ""
-    reasoning: ReasoningBlock = ReasoningBlock()
-
-
-def thinking(body: Json, settings: Settings) -> Json:
+def thinking(body: Body, settings: Settings) -> Json:
     """A switch counts most, then an effort, then the model's name."""
-    given = convert(body, Thinking)
-    if isinstance(block := given.thinking, bool):
-        block = ThinkingBlock("enabled" if block else "disabled")
-    effort = given.reasoning_effort
-    for name in "reasoning", "output_config":
-        effort = effort or convert(body.get(name, {}), EffortHolder, name).effort
-    wanted = first(
-        block.type != "disabled" if block.type else None,
-        given.think,
-        given.enable_thinking,
-        given.chat_template_kwargs.enable_thinking,
-        given.chat_template_kwargs.thinking,
-        effort != "none" if effort else None,
-        {"deepseek-chat": False, "deepseek-reasoner": True}.get(given.model),
-        settings.thinking,
-    )
-    budget = first(block.budget_tokens, given.thinking_budget, given.reasoning.max_tokens)
-    return {"thinking": wanted, "effort": EFFORTS.get(effort, "low"), "thinking_budget": budget}
+    if isinstance(switch := body.fields.get("thinking"), bool):
+        body.fields["thinking"] = {"type": "enabled" if switch else "disabled"}
+    effort = next(filter(None, (body.get(path, Effort) for path in EFFORT_FIELDS)), "")
+    wanted = effort != "none" if effort else MODEL_THINKS.get(body.get("model", str), settings.thinking)
+    wanted = body.first(bool, *THINKING_SWITCHES, default=wanted)
+    mode = body.get("thinking.type", Literal["", "enabled", "disabled", "adaptive", "between_tools"])
+    return {
+        "thinking": mode != "disabled" if mode else wanted,
+        "effort": EFFORTS.get(effort, "low"),
+        "thinking_budget": body.first(int, "thinking.budget_tokens", "thinking_budget", "reasoning.max_tokens"),
+    }
 
 
-class SchemaHolder(Struct):
-    schema: Json
-
-
-def output_schema(form: Any, path: str) -> Json | None:
-    kind = convert(form, dict, path).get("type", "json_schema" if form else "text")
-    match convert(kind, Literal["text", "json_object", "json_schema"], f"{path}.type"):
+def output_schema(body: Body, path: str) -> Json | None:
+    form = body.get(path, dict)
+    match body.get(f"{path}.type", Literal["text", "json_object", "json_schema"], "json_schema" if form else "text"):
         case "text":
             return None
         case "json_object":
-            form = {"schema": {"type": "object"}} | form
-        case "json_schema" if "json_schema" in form:  # chat puts the schema one level deeper than the others do
-            form, path = form["json_schema"], f"{path}.json_schema"
-    return convert(form, SchemaHolder, path).schema
+            return body.get(f"{path}.schema", Json, {"type": "object"})
+    # Chat puts the schema one level deeper than the others do.
+    return body.get(f"{path}.json_schema.schema" if "json_schema" in form else f"{path}.schema", Json, ...)
 
 
 class Named(Struct):
@@ -160,31 +101,19 @@ class Function(Named):
         return {key: value for key, value in fields.items() if value is not None}
 
 
-class ToolOptions(Struct):
-    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
-    parallel_tool_calls: bool = True
-
-
-class AllowedTools(Struct):
-    tools: list[Json]
-    mode: Literal["auto", "required"] = "auto"
-
-
-def openai_tools(body: Json, tools: list[Json], name_of: Callable[[Json, str], str]) -> Json:
+def openai_tools(body: Body, tools: list[Json], name_of: Callable[[Json, str], str]) -> Json:
     """`name_of` takes a reference to a tool, and its path."""
-    given, path = convert(body, ToolOptions), "tool_choice"
-    fields = {"tools": tools, "parallel_calls": given.parallel_tool_calls}
-    if isinstance(choice := given.tool_choice, str):
+    fields, path = {"tools": tools, "parallel_calls": body.get("parallel_tool_calls", bool, True)}, "tool_choice"
+    if isinstance(choice := body.get(path, Literal["auto", "none", "required"] | Json, "auto"), str):
         return fields | {"tool_choice": choice}
-    if convert(choice.get("type"), Literal["function", "custom", "allowed_tools"], f"{path}.type") != "allowed_tools":
+    if body.get(f"{path}.type", Literal["function", "custom", "allowed_tools"], ...) != "allowed_tools":
         return fields | {"tool_choice": "required", "tool_name": name_of(choice, path)}
-    if "allowed_tools" in choice:
-        choice, path = choice["allowed_tools"], f"{path}.allowed_tools"
-    allowed = convert(choice, AllowedTools, path)
-    names = {name_of(tool, f"{path}.tools[{i}]") for i, tool in enumerate(allowed.tools)}
+    path += ".allowed_tools" * ("allowed_tools" in choice)
+    names = {name_of(tool, f"{path}.tools[{i}]") for i, tool in enumerate(body.get(f"{path}.tools", list[Json], ...))}
     if unknown := names - {tool["name"] for tool in tools}:
         raise FieldError(f"{path}.tools", f"names {min(unknown)!r}, which is not among the tools")
-    return fields | {"tools": [tool for tool in tools if tool["name"] in names], "tool_choice": allowed.mode}
+    mode = body.get(f"{path}.mode", Literal["auto", "required"], "auto")
+    return fields | {"tools": [tool for tool in tools if tool["name"] in names], "tool_choice": mode}
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:

@@ -3,58 +3,46 @@
 import itertools
 from typing import Any
 
-from msgspec import Struct
-
 from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text
 from ds4jax.server import options
 from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.exchange import Exchange, Frames, Part, draft_counts, token_logprobs
-from ds4jax.server.fields import FieldError, convert, refuse
+from ds4jax.server.fields import Body, FieldError, convert
 from ds4jax.server.response_input import ClientTool, Reference, freeform_input, read_messages, read_tools
 from ds4jax.server.settings import Settings
 
 ECHOED: Json = {"instructions": None, "metadata": {}, "tools": [], "tool_choice": "auto"}  # and their defaults
 
 
-class Body(Struct):
-    input: str | list[Json]
-    instructions: str = ""
-    tools: list[Json] = []
-    text: Json = {}
-    reasoning: Json = {}
-    include: str | list[str] = []
-    top_logprobs: int = 0
-    metadata: Json = {}
-
-
 class Responses(Exchange):
-    def __init__(self, sent: Any, settings: Settings) -> None:
-        super().__init__(sent, settings)
+    def __init__(self, body: Body, settings: Settings) -> None:
+        super().__init__(body, settings)
         self._numbers = itertools.count()
         self._output: list[Json] = []  # the items that are done
-        self._echoed = {name: options.first(sent.get(name), default) for name, default in ECHOED.items()} | {
+        echoed = {name: body.sent[name] for name in ECHOED if body.sent.get(name) is not None}
+        self._echoed = (ECHOED | echoed) | {
             "parallel_tool_calls": self.request.parallel_calls,
             "temperature": self.request.filters.temperature,
             "top_p": self.request.filters.top_p,
             "max_output_tokens": self.request.max_tokens,
         }
 
-    def read(self, body: Json, settings: Settings) -> ChatRequest:
+    def read(self, body: Body, settings: Settings) -> ChatRequest:
         for name in "previous_response_id", "conversation", "prompt", "background":
-            refuse(name, body.get(name), "nothing is stored, so send the whole input and wait for the reply")
-        refuse("n", body.get("n"), "a request gets one answer", 1)
-        given = convert(body, Body)
-        include, tools = options.listed(given.include), list(read_tools(given.tools))
+            body.refuse(name, "nothing is stored, so send the whole input and wait for the reply")
+        body.refuse("n", "a request gets one answer", 1)
+        body.get("metadata", Json)  # it is only echoed
+        include, tools = body.strings("include"), list(read_tools(body.get("tools", list[Json], [])))
         self._tools = {function["name"]: tool for tool, function in tools}
         if len(self._tools) < len(tools):
             raise FieldError("tools", "has two of one name")
-        self._summarises = convert(given.reasoning.get("summary", "none"), str, "reasoning.summary") != "none"
+        self._summarises = body.get("reasoning.summary", str, "none") != "none"
         self._packs_reasoning = "reasoning.encrypted_content" in include
         functions = [function for _, function in tools]
         return ChatRequest(
-            messages=read_messages(given.instructions, given.input),
-            schema=options.output_schema(given.text.get("format", {}), "text.format"),
-            top_logprobs=given.top_logprobs or (0 if "message.output_text.logprobs" in include else None),
+            messages=read_messages(body.get("instructions", str), body.get("input", str | list[Json], ...)),
+            schema=options.output_schema(body, "text.format"),
+            top_logprobs=body.get("top_logprobs", int) or (0 if "message.output_text.logprobs" in include else None),
             **options.openai_tools(body, functions, lambda tool, path: convert(tool, Reference, path).flat_name),
             **options.thinking(body, settings),
             **options.sampling(body, settings),

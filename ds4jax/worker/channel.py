@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from converters import Vocabulary
 from ds4jax.messages import CacheOptions, Message, Report, Request, Status
 
 
@@ -40,13 +41,14 @@ class Close(Message, frozen=True):
     """From a worker, it says that the process which it followed has closed."""
 
 
-class Limits(Message, frozen=True):
-    """The first to the front, as soon as there is a plan."""
+class Planned(Message, frozen=True):
+    """The first to the front, before the weights are loaded. The front never opens the model."""
 
     context: int
-    vocab: int
-    stops: list[int]
     slots: int
+    vocab: int  # the rows of the model's head
+    vocabulary: Vocabulary
+    architecture: str
 
 
 class Ready(Message, frozen=True):
@@ -71,7 +73,7 @@ class Reported(Message, frozen=True):
     report: Report
 
 
-type Letter = Load | Submit | Withdraw | Look | Close | Limits | Ready | Failed | Shown | Reported
+type Letter = Load | Submit | Withdraw | Look | Close | Planned | Ready | Failed | Shown | Reported
 
 
 class Channel:
@@ -101,10 +103,12 @@ class Channel:
 
     def _write(self, connection: Connection) -> None:
         batch: list[Letter | None] = []
-        with contextlib.suppress(OSError), connection:  # the reader will see it too
+        with contextlib.suppress(OSError), connection, contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._socket.shutdown, socket.SHUT_RDWR)  # so that both readers see it
             while None not in batch:
                 batch = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
                 connection.send_bytes(msgspec.msgpack.encode([letter for letter in batch if letter]))
+            on_failure.pop_all()
 
     def _read(self, connection: Connection) -> None:
         decoder = msgspec.msgpack.Decoder(list[Letter])

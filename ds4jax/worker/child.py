@@ -1,8 +1,9 @@
-"""A worker's process, as the front sees it."""
+"""A worker's process, as the front sees it: whether it is ready, has stalled, or has gone."""
 
 import contextlib
 import math
 import os
+import queue
 import re
 import signal
 import socket
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ MAX_STACKS_BYTES = 1 << 20
 # A wait shows less than these in a window.
 WINDOW_SECONDS, LEAST_CPU_SECONDS, LEAST_DISK_BYTES = 0.4, 0.025, 1 << 16
 
+type Events = queue.SimpleQueue[tuple[Child | None, Letter | None]]  # from a worker, or from the front itself
+
 
 def _memory_kills() -> int:
     """By the kernel, of any process."""
@@ -38,21 +40,21 @@ def _memory_kills() -> int:
 
 class Death(NamedTuple):
     cause: str
-    status: int | None  # negative for a signal; None if the process has not gone
-    stacks: str
-    from_outside: bool  # so that no request can have caused it
+    status: int | None = None  # negative for a signal; None if the process has not gone
+    stacks: str = ""
+    from_outside: bool = False  # so that no request can have caused it
 
 
 class Child:
     """The thread that makes it must outlast it: Linux kills the worker when that thread ends."""
 
-    def __init__(self, receive: Callable[[Letter | None], None], command: Sequence[str] = WORKER) -> None:
+    def __init__(self, events: Events) -> None:
         with contextlib.ExitStack() as on_failure:
             self._stacks = on_failure.enter_context(tempfile.TemporaryFile())
             ours, theirs = map(on_failure.enter_context, socket.socketpair())
             descriptors = theirs.fileno(), self._stacks.fileno()
             self._process = subprocess.Popen(
-                [*command, *map(str, descriptors)],
+                [*WORKER, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -60,9 +62,16 @@ class Child:
             )
             on_failure.pop_all()
         theirs.close()
-        self._channel, self._kills, self._killed_at = Channel(ours, receive), _memory_kills(), -math.inf
-        self.send = self._channel.send
+        self.channel = Channel(ours, lambda letter: events.put((self, letter)))
+        self.ready_at, self.over, self.error = math.inf, False, ""
+        self.worked = self.drew = False  # whether it has begun on any request, and got as far as a token
+        self.computing, self.still_seconds = False, 0.0
+        self._kills, self._killed_at = _memory_kills(), -math.inf
         self._sampled_at, self._cpu_seconds, self._disk_bytes = time.monotonic(), 0.0, 0
+
+    @property
+    def ready(self) -> bool:
+        return self.ready_at < math.inf
 
     def _memory_ran_out(self) -> bool:
         """Lately, if this is called often."""
@@ -70,38 +79,42 @@ class Child:
             self._kills, self._killed_at = kills, time.monotonic()
         return time.monotonic() < self._killed_at + DYING_SECONDS
 
-    def shows_life(self, *, computing: bool) -> bool:
-        """Whether it has used the disk since the last call; or, if `computing`, the CPU."""
-        if time.monotonic() < self._sampled_at + WINDOW_SECONDS:
-            return False
+    def watch(self, *, has_work: bool) -> None:
+        """Adds to `still_seconds` while it has work, and uses neither the disk nor, if `computing`, the CPU."""
+        if (seconds := time.monotonic() - self._sampled_at) < WINDOW_SECONDS:
+            return
         self._memory_ran_out()
         self._sampled_at, cpu_seconds, disk_bytes = time.monotonic(), self._cpu_seconds, self._disk_bytes
         with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):  # not every system counts these
             self._cpu_seconds = sum((process := psutil.Process(self._process.pid)).cpu_times()[:4])
             counts = process.io_counters()
             self._disk_bytes = counts.read_bytes + counts.read_chars + counts.write_chars
-        busy = computing and self._cpu_seconds - cpu_seconds >= LEAST_CPU_SECONDS
-        return busy or self._disk_bytes - disk_bytes >= LEAST_DISK_BYTES
+        busy = self.computing and self._cpu_seconds - cpu_seconds >= LEAST_CPU_SECONDS
+        if busy or self._disk_bytes - disk_bytes >= LEAST_DISK_BYTES or not has_work:
+            self.still_seconds = 0.0
+        else:  # time for which the front itself stood still, after Ctrl-Z say, does not count
+            self.still_seconds += min(seconds, 2 * WINDOW_SECONDS)
 
-    def end(self, cause: str = "", *, stalled: bool = False) -> Death:
-        """Kills what is left of it. With no `cause` known, its exit status gives one."""
-        out_of_memory = self._memory_ran_out()
-        if stalled:
-            self._process.send_signal(STACKS_SIGNAL)
-            self._process.send_signal(signal.SIGCONT)
-            time.sleep(STACKS_SECONDS)
+    def ask_for_stacks(self) -> None:
+        self._process.send_signal(STACKS_SIGNAL)
+        self._process.send_signal(signal.SIGCONT)
+        time.sleep(STACKS_SECONDS)
+
+    def end(self) -> Death:
+        """Kills what is left of it. With no `error` known, its exit status gives the cause."""
+        self.over, out_of_memory = True, self._memory_ran_out()
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_SECONDS)
-        self._channel.close()
+        self.channel.close()
         with self._stacks as file:
             stacks = os.pread(file.fileno(), MAX_STACKS_BYTES, 0).decode(errors="replace")
         status = self._process.returncode
-        if cause:
-            return Death(cause, status, stacks, False)
+        if self.error:
+            return Death(self.error, status, stacks)
         if status == -signal.SIGKILL and out_of_memory:
-            return Death("the system ran out of memory and killed it", status, stacks, False)
+            return Death("the system ran out of memory and killed it", status, stacks)
         if status is not None and status < 0:
             cause = f"it was ended by signal {-status} ({signal.strsignal(-status)})"
             return Death(cause, status, stacks, -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP))
-        return Death(f"it exited with status {status}", status, stacks, False)
+        return Death(f"it exited with status {status}", status, stacks)

@@ -1,7 +1,7 @@
 """The requests that have not ended: which go to the worker, and which are to blame when it dies.
 
-Every request that was running at a fault gets a strike, and is a *suspect* until it has got past that point. Suspects run
-one at a time, with all else held back. One that gets its second strike so is refused.
+Every request that was running at a fault gets a strike, and is a *suspect* until it has got past that point. Suspects
+run one at a time, with all else held back. One that gets its second strike so is refused.
 """
 
 import hashlib
@@ -9,33 +9,26 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
 from converters import Ds4jaxError
 from ds4jax.messages import Busy, Chunk, Finished, Listener, Report, Request
-from ds4jax.worker.channel import Letter, Limits, Submit, Withdraw
+from ds4jax.worker.channel import Channel, Planned, Submit, Withdraw
 from ds4jax.worker.tracked import Suspicion, Tracked
 
 MAX_STRIKES = 2
 REMEMBERED_REQUESTS, REMEMBERED_SECONDS = 256, 3600
 REFUSAL = "this request made the engine fail twice, and is refused"
 
-type Send = Callable[[Letter], None]
-
-
-def _fingerprint(request: Request) -> str:
-    """Of one as it came, perhaps with no seed."""
-    return hashlib.blake2b(msgspec.msgpack.encode(request)).hexdigest()
-
 
 class InFlight:
     """Any thread may `admit` and `count`. The rest is for the supervisor's."""
 
-    def __init__(self, limits: Limits, queue: int) -> None:
-        self.limits, self._queue = limits, queue
+    plan: Planned  # the latest worker's
+
+    def __init__(self, queue: int) -> None:
+        self.queue = queue
         self._lock, self._numbers, self._closed = threading.Lock(), itertools.count(), ""
         self._entries: dict[int, Tracked] = {}  # the oldest first
         self._remembered: dict[str, tuple[Suspicion, float]] = {}  # with the time, and the oldest first
@@ -49,54 +42,45 @@ class InFlight:
     def sent(self) -> list[Tracked]:
         return [entry for entry in self.entries if entry.limit is not None]
 
-    def admit(self, *requests: tuple[Request, Listener]) -> list[int]:
-        new, capacity = {}, self.limits.slots + self._queue
+    def admit(self, *requests: tuple[Request, Listener]) -> list[Tracked]:
+        new, capacity = [], self.plan.slots + self.queue
         for request, listener in requests:
-            checked = request.checked(context=self.limits.context, vocab=self.limits.vocab)
-            suspicion, since = self._remembered.get(fingerprint := _fingerprint(request), (None, 0.0))
+            checked = request.checked(context=self.plan.context, vocab=self.plan.vocab)
+            fingerprint = hashlib.blake2b(msgspec.msgpack.encode(request)).hexdigest()  # as it came, before a seed
+            suspicion, since = self._remembered.get(fingerprint, (None, 0.0))
             suspicion = suspicion if time.monotonic() < since + REMEMBERED_SECONDS else None
             if suspicion and suspicion.strikes == math.inf:
                 raise Ds4jaxError(REFUSAL)
-            new[number] = Tracked(number := next(self._numbers), checked, listener, fingerprint, suspicion)
+            new.append(Tracked(next(self._numbers), checked, listener, fingerprint, suspicion))
         with self._lock:
             if self._closed:
                 raise Ds4jaxError(self._closed)
             if sum(not entry.cancelled for entry in self._entries.values()) + len(new) > capacity:
                 raise Busy(f"{capacity} requests are running or waiting already")
-            self._entries |= new
-        return list(new)
+            self._entries |= {entry.number: entry for entry in new}
+        return new
 
     def count(self) -> tuple[int, int]:
         """Those running, and those waiting."""
         entries = [entry for entry in self.entries if not entry.cancelled]
-        running = min(self.limits.slots, sum(entry.limit is not None for entry in entries))
+        running = min(self.plan.slots, sum(entry.limit is not None for entry in entries)) if entries else 0
         return running, len(entries) - running
 
-    def mark_cancelled(self, number: int) -> None:
-        """From any thread: its place in the queue is free at once."""
-        if entry := self._entries.get(number):
-            entry.cancelled = True
-
-    def cancel(self, number: int, send: Send) -> None:
-        if entry := self._entries.get(number):
-            entry.cancelled = True
-            if entry.limit is None:
+    def dispatch(self, worker: Channel | None) -> None:
+        """Ends or withdraws those that are cancelled, and sends those that may run, if a worker is ready for them."""
+        for entry in self.entries:
+            if entry.cancelled and entry.limit is None:
                 self._end(entry, Finished("cancelled"))
-            else:
-                send(Withdraw(number))
-
-    def dispatch(self, send: Send) -> None:
+            elif entry.cancelled and worker:
+                worker.send(Withdraw(entry.number))
         entries = self.entries
         if suspects := [entry for entry in entries if entry.suspicion]:
             entries = [] if self.sent else suspects[:1]
-        if runs := {
-            entry.number: entry.begin_run() for entry in entries if entry.limit is None and not entry.cancelled
-        }:
-            send(Submit(runs))
+        if worker and not self._closed and (unsent := [entry for entry in entries if entry.limit is None]):
+            worker.send(Submit({entry.number: entry.begin_run() for entry in unsent}))
 
-    def hear(self, number: int, report: Report, send: Send) -> None:
-        if not (entry := self._entries.get(number)):
-            return
+    def hear(self, number: int, report: Report) -> None:
+        entry = self._entries[number]
         match report:
             case Chunk():
                 entry.chunk = report
@@ -105,8 +89,6 @@ class InFlight:
                 self._end_run(entry, report)
             case _:
                 entry.advance(report)
-        if entry.error and not entry.cancelled:
-            self.cancel(number, send)
 
     def _end_run(self, entry: Tracked, ended: Finished) -> None:
         entry.limit = None
@@ -114,8 +96,6 @@ class InFlight:
             entry.suspicion = None
         if ended.reason != "length" or len(entry.answered) == entry.request.max_tokens:
             self._end(entry, ended)
-        elif entry.cancelled:
-            self._end(entry, Finished("cancelled"))
 
     def _end(self, entry: Tracked, ended: Finished) -> None:
         with self._lock:
@@ -134,20 +114,18 @@ class InFlight:
         sent, refused = self.sent, 0
         for place, entry in enumerate(sent):
             entry.limit = entry.chunk = None
-            if entry.answered and entry.answered[-1] in self.limits.stops:  # only its end was lost
+            if entry.answered and entry.answered[-1] in self.plan.vocabulary.stops:  # only its end was lost
                 self._end_run(entry, Finished("stop"))
                 continue
             if len(entry.answered) == entry.request.max_tokens:
                 self._end_run(entry, Finished("length"))
                 continue
-            if strike and place < self.limits.slots:
+            if strike and place < self.plan.slots:
                 earlier = entry.suspicion.strikes if entry.suspicion and not entry.is_past_suspicion else 0
                 entry.suspicion = Suspicion(earlier + strike, entry.position)
             if entry.suspicion and entry.suspicion.strikes >= MAX_STRIKES:
                 entry.suspicion, refused = Suspicion(math.inf, 0), refused + 1
                 self._end(entry, Finished("failed", error=f"{REFUSAL}: {cause}"))
-            elif entry.cancelled:
-                self._end(entry, Finished("cancelled"))
         return refused
 
     def close(self, reason: str) -> None:
@@ -159,6 +137,3 @@ class InFlight:
         """After `close`."""
         for entry in self.entries:
             self._end(entry, Finished("cancelled") if entry.cancelled else Finished("failed", error=self._closed))
-
-    def facts(self) -> list[dict[str, Any]]:
-        return [entry.facts() for entry in self.entries]

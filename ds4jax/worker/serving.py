@@ -10,7 +10,6 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
 from typing import NoReturn
 
 from converters import Ds4jaxError
@@ -28,20 +27,8 @@ from ds4jax.scheduler.grammar import Grammars
 from ds4jax.scheduler.metrics import compiles
 from ds4jax.scheduler.serving import SchedulerThread
 from ds4jax.text import Tokenizer
-from ds4jax.worker.channel import (
-    Channel,
-    Close,
-    Failed,
-    Letter,
-    Limits,
-    Load,
-    Look,
-    Ready,
-    Reported,
-    Shown,
-    Submit,
-    Withdraw,
-)
+from ds4jax.worker import channel
+from ds4jax.worker.channel import Close, Failed, Letter, Load, Ready, Reported, Shown
 
 STATUS_SECONDS = 0.2
 
@@ -49,20 +36,21 @@ STATUS_SECONDS = 0.2
 class Worker:
     def __init__(self, connection: socket.socket, stacks: int) -> None:
         self._inbox: queue.SimpleQueue[Letter] = queue.SimpleQueue()
-        self._channel = Channel(connection, lambda letter: self._inbox.put(letter) if letter else os._exit(1))
+        self._channel = channel.Channel(connection, lambda letter: self._inbox.put(letter) if letter else os._exit(1))
         self._stacks, self._cancels, self._due = stacks, dict[int, Cancel](), 0.0
 
     def run(self) -> NoReturn:
         warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-        assert isinstance(load := self._inbox.get(), Load)
+        load = self._inbox.get()
+        assert isinstance(load, Load)
         try:
-            with self._engine(load) as engine:
-                self._work(engine, load)
+            self._work(engine := self._load(load), load)
+            if profile := load.options.get("expert_profile"):
+                engine.save_expert_profile(profile)
         except Exception as error:
             if not isinstance(error, Ds4jaxError | OSError) and not is_out_of_memory(error):
                 traceback.print_exc()
-            text = str(error) if isinstance(error, OSError) else error_text(error)
-            self._leave(Failed(OUT_OF_MEMORY if is_out_of_memory(error) else text))
+            self._fail(error)
         self._leave(Close())
 
     def _leave(self, last: Failed | Close) -> NoReturn:
@@ -72,18 +60,21 @@ class Worker:
         sys.stderr.flush()
         os._exit(isinstance(last, Failed))
 
+    def _fail(self, error: Exception) -> NoReturn:
+        text = str(error) if isinstance(error, OSError) else error_text(error)
+        self._leave(Failed(OUT_OF_MEMORY if is_out_of_memory(error) else text))
+
     def _on_fatal(self, error: Exception) -> NoReturn:
         os.write(self._stacks, "".join(["The error came from:\n", *traceback.format_tb(error.__traceback__)]).encode())
         faulthandler.dump_traceback(self._stacks)
-        self._leave(Failed(OUT_OF_MEMORY if is_out_of_memory(error) else error_text(error)))
+        self._fail(error)
 
     def _is_due(self) -> bool:
         if due := time.monotonic() >= self._due:
             self._due = time.monotonic() + STATUS_SECONDS
         return due
 
-    @contextlib.contextmanager
-    def _engine(self, load: Load) -> Iterator[Engine]:
+    def _load(self, load: Load) -> Engine:
         join(ClusterOptions(**load.cluster))
         options, start = LoadOptions(**load.options), time.perf_counter()
         with planned(load.model, options) as opened, progress_bar("loading") as draw:
@@ -93,15 +84,12 @@ class Worker:
                 if self._is_due():
                     self._channel.send(Shown(Status(starting="loading", progress=done / total)))
 
-            tokenizer, plan = Tokenizer(opened.files.vocabulary, opened.files.architecture), opened.plan
-            self._channel.send(
-                Limits(plan.context, opened.files.config["vocab_size"], [*tokenizer.stops], plan.parallel)
-            )
+            words, plan = (opened.files.vocabulary, opened.files.architecture), opened.plan
+            tokenizer = Tokenizer(*words)
+            self._channel.send(channel.Planned(plan.context, plan.parallel, opened.files.config["vocab_size"], *words))
             engine = Engine(load_model(opened, options, progress), tokenizer)
         say(f"loaded in {time.perf_counter() - start:.1f} s: {engine}")
-        yield engine
-        if options.expert_profile:
-            engine.save_expert_profile(options.expert_profile)
+        return engine
 
     def _work(self, engine: Engine, load: Load) -> None:
         """Until it is closed, and the snapshots are on disk."""
@@ -123,12 +111,12 @@ class Worker:
                 status, shown, tiers = scheduler.status(watched=False), tiers, scheduler.expert_map(watched=False)
                 # A wait for a GPU that has hung may spin, so there the CPU's time shows nothing but compiling.
                 computing = compiles().were_busy() or model.device.platform == "cpu"
-                self._channel.send(Shown(status, computing, None if tiers is shown else list(map(bytes, tiers))))
                 if not ready:
                     draw(int(100 * status.progress), 100)
                     if ready := not status.starting:
                         say(f"ready after {time.perf_counter() - start:.1f} s of compiling")
                         self._channel.send(Ready(model.digest, str(engine)))
+                self._channel.send(Shown(status, computing, None if tiers is shown else list(map(bytes, tiers))))
         if isinstance(runner, Leader):
             runner.dismiss()
 
@@ -139,18 +127,18 @@ class Worker:
         except queue.Empty:
             return True
         match letter:
-            case Submit(requests):
+            case channel.Submit(requests):
                 pairs = [(request, functools.partial(self._report, number)) for number, request in requests.items()]
                 try:
                     self._cancels |= dict(zip(requests, scheduler.submit(*pairs), strict=True))
                 except Ds4jaxError as error:
                     for number in requests:
                         self._report(number, Finished("failed", error=str(error)))
-            case Withdraw(number) if number in self._cancels:
+            case channel.Withdraw(number) if number in self._cancels:
                 self._cancels[number]()
             case Reported(number):
                 self._cancels.pop(number, None)
-            case Look():
+            case channel.Look():
                 scheduler.status(watched=True)
         return not isinstance(letter, Close)
 

@@ -42,6 +42,10 @@ class Tracked:
     def is_past_suspicion(self) -> bool:
         return self.suspicion is None or self.position >= self.suspicion.position + CLEARANCE_TOKENS
 
+    def cancel(self) -> None:
+        """From any thread: its place in the queue is free at once."""
+        self.cancelled = True
+
     def begin_run(self) -> Request:
         """For the worker. A suspect's is cut short where it is cleared, to let the next have a turn."""
         request, self.limit, self.runs = self.request, self.request.max_tokens, self.runs + 1
@@ -65,7 +69,7 @@ class Tracked:
             if not self.error:
                 self.report(report)
         except Exception as error:
-            self.error = error_text(error)
+            self.error, self.cancelled = error_text(error), True
 
     def end(self, ended: Finished) -> None:
         if self.runs != 1 or not any(ended.timings):  # no one worker saw it all

@@ -22,7 +22,7 @@ class Model:
     """A service on a scripted backend."""
 
     def __init__(self, text_tokenizer, chat, folder=None):
-        self.tokenizer, self.chat, self.backend = text_tokenizer, chat, ScriptedBackend(text_tokenizer)
+        self.tokenizer, self.chat, self.backend = text_tokenizer, chat, ScriptedBackend(text_tokenizer, chat)
         self.service = Service(self.backend, text_tokenizer, chat, folder=folder)
 
     def ask(self, answer="", **fields):
@@ -35,8 +35,8 @@ class Model:
         self.service = Service(self.backend, self.tokenizer, self.chat, folder=folder)
 
     @property
-    def job(self):
-        return self.backend.jobs[-1]
+    def request(self):
+        return self.backend.requests[-1]
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """A `Backend` with no model, which answers from a script.
 
-backend = ScriptedBackend(tokenizer, "Hello.", "hmm</think>Goodbye.")
+backend = ScriptedBackend(tokenizer, chat, "Hello.", "hmm</think>Goodbye.")
 events = collect(Service(backend, tokenizer, chat), ChatRequest(messages))
 """
 
@@ -13,90 +13,83 @@ import time
 import numpy as np
 
 from ds4jax.chat.requests import Finish
-from ds4jax.messages import ON_DEVICE, Busy, Finished, Progress, Status, Timings, Token
+from ds4jax.messages import Busy, Finished, Progress, Timings, Token
+from ds4jax.scheduler.grammar import Grammars
 
 
 class ScriptedBackend:
-    """Each job takes the next of `answers`, and the last one serves all later jobs.
+    """Each request takes the next of `answers`, and the last one serves all later ones.
 
     An answer is text (in which added tokens count), a list of tokens, an exception to fail with, or a function from
-    the job to one of those. The turn ends after it. Where a guide bars the next token, the longest allowed start of
-    the script's text is drawn; failing that, the end of the turn or the lowest allowed token, and the script waits.
+    the request to one of those. The turn ends after it. Where a grammar bars the next token, the longest allowed
+    start of the script's text is drawn; failing that, the end of the turn or the lowest allowed token, and the script
+    waits.
     """
 
-    def __init__(self, tokenizer, *answers, context=4096, token_seconds=0.0, capacity=64):
+    def __init__(self, tokenizer, chat, *answers, context=4096, token_seconds=0.0, capacity=64):
         self.tokenizer, self.context, self.token_seconds, self.capacity = tokenizer, context, token_seconds, capacity
         self.answers = collections.deque(answers or [""])
-        self.jobs = []
-        self.sequences = []  # each ended job's prompt and answer: what a later prompt finds cached
+        self.requests, self.grammars = [], Grammars(tokenizer, chat.calls)
+        self.sequences = []  # each ended request's prompt and answer: what a later prompt finds cached
         self.masks = 0  # tokens drawn under one
         self._lock = threading.Lock()
-        self._running = self._prefilled = self._cached = self._decoded = 0
+        self._running = 0
 
-    def submit(self, job, report):
-        assert 0 < len(job.prompt) < self.context and 0 < job.max_tokens <= self.context - len(job.prompt)
+    def submit(self, *pairs):
+        return [self.submit_one(*pair) for pair in pairs]
+
+    def submit_one(self, request, report):
+        assert 0 < len(request.prompt) < self.context and 0 < request.max_tokens <= self.context - len(request.prompt)
         with self._lock:
             if self._running >= self.capacity:
                 raise Busy("the queue is full")
             self._running += 1
-            self.jobs.append(job)
+            self.requests.append(request)
             answer = self.answers.popleft() if len(self.answers) > 1 else self.answers[0]
         cancelled = threading.Event()
-        threading.Thread(target=self._run, args=(job, answer, report, cancelled), daemon=True).start()
+        threading.Thread(target=self._run, args=(request, answer, report, cancelled), daemon=True).start()
         return cancelled.set
 
-    def status(self):
-        memory = {"ram": {"weights": 0}, "disk": {}}
-        return Status(True, self._running, 0, self._prefilled, self._cached, self._decoded, 0.0, 0.0, memory, {})
+    def close(self):
+        pass
 
-    def expert_map(self):
-        return np.full((2, 4), ON_DEVICE, np.uint8)
-
-    def _run(self, job, answer, report, cancelled):
-        prompt, drawn, began, error = list(job.prompt), [], time.perf_counter(), ""
+    def _run(self, request, answer, report, cancelled):
+        prompt, drawn, began, error = list(request.prompt), [], time.perf_counter(), ""
         cached = max((shared_length(prompt[:-1], other) for other in self.sequences[-8:]), default=0)
         report(Progress(cached, cached))
         report(Progress(len(prompt), cached))
         prefilled = time.perf_counter()
         try:
-            reason = self._decode(job, answer(job) if callable(answer) else answer, report, cancelled, drawn)
+            reason = self._decode(request, answer(request) if callable(answer) else answer, report, cancelled, drawn)
         except Exception as failure:
             reason, error = "failed", str(failure) or repr(failure)
         with self._lock:
             self.sequences.append(prompt + drawn)
             self._running -= 1
-            self._prefilled += len(prompt) - cached
-            self._cached += cached
-            self._decoded += len(drawn)
         report(Finished(reason, Timings(0.0, prefilled - began, time.perf_counter() - prefilled), error))
 
-    def _decode(self, job, answer, report, cancelled, drawn):
+    def _decode(self, request, answer, report, cancelled, drawn):
         if isinstance(answer, Exception):
             raise answer
         script = collections.deque(self.tokenizer.encode(answer, special=True) if isinstance(answer, str) else answer)
-        for token in self._tokens(script, job.guide):
+        for token in self._tokens(script, request.constraint and self.grammars.start(request.constraint)):
             if cancelled.wait(self.token_seconds):
                 return "cancelled"
-            top = [((token + i) % self.tokenizer.size, -0.25 - i) for i in range(job.top_logprobs or 0)]
-            report(Token(token) if job.top_logprobs is None else Token(token, -0.25, top))
+            top = [((token + i) % self.tokenizer.size, -0.25 - i) for i in range(request.top_logprobs or 0)]
+            report(Token(token) if request.top_logprobs is None else Token(token, -0.25, top))
             if token in self.tokenizer.stops:
                 return "stop"
             drawn.append(token)
-            if len(drawn) == job.max_tokens:
+            if len(drawn) == request.max_tokens:
                 return "length"
 
-    def _tokens(self, script, guide):
-        """Asks the guide no more often than a scheduler must."""
+    def _tokens(self, script, grammar):
         while True:
-            allowed, count, until = guide.leeway() if guide else (None, None, None)
-            assert count is None or count > 0
-            self.masks += allowed is not None
-            count = count if allowed is None else 1
-            while count != 0:
-                yield (token := self._draw(script, allowed))
-                if guide:
-                    guide.push(token)
-                count = 0 if token == until else count and count - 1
+            mask = grammar.mask() if grammar else None
+            self.masks += mask is not None
+            yield (token := self._draw(script, mask and unpacked(mask, self.tokenizer.size)))
+            if grammar:
+                grammar.push(token)
 
     def _draw(self, script, allowed):
         end = min(self.tokenizer.stops)
@@ -111,6 +104,10 @@ class ScriptedBackend:
                 script.extend(self.tokenizer.encode(rest, special=True))
                 return start[0]
         return end if allowed[end] else int(allowed.argmax())
+
+
+def unpacked(mask, size):
+    return np.unpackbits(np.frombuffer(mask.ljust(size // 8 + 1, b"\0"), np.uint8), count=size, bitorder="little")
 
 
 def shared_length(first, second):

@@ -138,13 +138,13 @@ def test_no_token_that_ends_a_turn_shows(deepseek, end):
     assert (outcome.text, outcome.finish.reason, outcome.finish.usage.answer_tokens) == ("AB", "stop", 3)
 
 
-def test_a_stop_string_counts_only_in_the_answer_and_cancels_the_job(deepseek):
+def test_a_stop_string_counts_only_in_the_answer_and_cancels_the_request(deepseek):
     deepseek.backend.token_seconds = 0.0002
     outcome = deepseek.ask("END</think>one EN END" + "x" * 1000, thinking=True, stop=["never", "END"])
     assert (outcome.reasoning, outcome.text) == ("END", "one EN ")
     assert (outcome.finish.reason, outcome.finish.stop_string) == ("stop", "END")
-    assert outcome.finish.usage[2:] == (14, 4)
-    assert len(deepseek.backend.sequences[-1]) < len(deepseek.job.prompt) + 20
+    assert outcome.finish.usage[2:4] == (14, 4)
+    assert len(deepseek.backend.sequences[-1]) < len(deepseek.request.prompt) + 20
 
     outcome = deepseek.ask(f"Os{block(OSLO)}", tools=TOOLS, stop=["Oslo", "\n"])
     assert (outcome.text, outcome.calls, outcome.finish.stop_string) == ("Os", [OSLO_CALL], None)

@@ -1,6 +1,7 @@
-import contextlib
 import dataclasses
+import json
 import queue
+import random
 import threading
 
 import pytest
@@ -9,8 +10,12 @@ from converters import Ds4jaxError
 from ds4jax.chat.requests import ChatRequest, Finish, Prefilling, Text, TooLong
 from ds4jax.messages import Busy, Finished, Progress, Token
 from ds4jax.options import SamplingParams
+from ds4jax.server.app import APIS, Settings
+from ds4jax.server.body import parse
+from ds4jax.server.fields import Body
 from tests.chat.markup import TOOLS
-from tests.chat.scripted import shared_length
+from tests.chat.scripted import collect, shared_length
+from tests.server.test_fields import FULL, WRONG, mutants
 
 USER = {"role": "user", "content": "U"}
 CALL = {"id": "a", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
@@ -20,15 +25,15 @@ def nested(depth):
     return {"a": nested(depth - 1)} if depth else {}
 
 
-def test_events_and_job(deepseek):
+def test_events_and_request(deepseek):
     filters = SamplingParams(temperature=0, repetition_penalty=1.5, presence_penalty=1)
     outcome = deepseek.ask("hm</think>hello", thinking=True, filters=filters, seed=7, max_tokens=384_000)
-    job = deepseek.job
-    assert job.prompt == deepseek.chat.render([USER], thinking=True)
-    assert (job.max_tokens, job.filters, job.seed, job.top_logprobs) == (4096 - 5, filters, 7, None)
+    request = deepseek.request
+    assert request.prompt == deepseek.chat.render([USER], thinking=True)
+    assert (request.max_tokens, request.sampling, request.seed, request.top_logprobs) == (4096 - 5, filters, 7, None)
     assert outcome.events[:2] == [Prefilling(5, 0, 0), Prefilling(5, 5, 0)]
     assert outcome.events[-2] == Text("hello")
-    assert outcome.finish[:2] == ("stop", (5, 0, 4, 3))
+    assert outcome.finish[:2] == ("stop", (5, 0, 4, 3, 0, 0))
     assert deepseek.service.count_tokens(ChatRequest([USER])) == 5
 
 
@@ -40,22 +45,22 @@ def test_a_model_that_cannot_think_just_answers(ibm):
 @pytest.mark.parametrize("raw", ["hello<think>", [5, 0, 7]])
 def test_raw_prompt_has_no_markers_and_no_reasoning(deepseek, tokenizer, raw):
     assert deepseek.ask("A</think>B", raw=raw, thinking=True).text == "A</think>B"
-    assert deepseek.job.prompt == (tokenizer.encode(raw) if isinstance(raw, str) else raw)
+    assert deepseek.request.prompt == (tokenizer.encode(raw) if isinstance(raw, str) else raw)
 
 
 def test_last_message_of_the_assistant_is_continued(deepseek, ibm):
     messages = [USER, {"role": "assistant", "content": "It is"}]
     for model, ending in ((deepseek, "U<｜Assistant｜></think>It is"), (ibm, "assistant<|end_of_role|>It is")):
         assert model.ask(" so.", messages=messages, thinking=True).text == " so."
-        assert model.tokenizer.decode(model.job.prompt, special=True).endswith(ending)
+        assert model.tokenizer.decode(model.request.prompt, special=True).endswith(ending)
         model.ask("{}", messages=messages, schema={})
-        assert model.job.prompt == model.chat.render(messages, thinking=False)
+        assert model.request.prompt == model.chat.render(messages, thinking=False)
 
 
-def test_no_tokens_need_no_job(deepseek):
+def test_no_tokens_need_no_request(deepseek):
     outcome = deepseek.ask("A", max_tokens=0)
     assert [type(event) for event in outcome.events] == [Prefilling, Finish]
-    assert outcome.finish[:2] == ("length", (5, 0, 0, 0)) and not deepseek.backend.jobs
+    assert outcome.finish[:2] == ("length", (5, 0, 0, 0, 0, 0)) and not deepseek.backend.requests
 
 
 def test_boundaries_are_shared_with_likely_prompts(deepseek, ibm):
@@ -63,7 +68,7 @@ def test_boundaries_are_shared_with_likely_prompts(deepseek, ibm):
     history = [system, USER, turn, {"role": "tool", "tool_call_id": "a", "content": "é😀 noon."}]
     for model in (deepseek, ibm):
         model.ask(messages=[*history, {"role": "user", "content": "Last."}], tools=TOOLS, thinking=True)
-        prompt, boundaries = model.job.prompt, model.job.boundaries
+        prompt, boundaries = model.request.prompt, model.request.boundaries
         assert len(boundaries) == 2 + model.chat.can_think
         others = ([system, {"role": "user", "content": "Other."}], [*history, {"role": "user", "content": "Edited."}])
         for boundary, messages in zip(boundaries, others, strict=False):
@@ -73,7 +78,7 @@ def test_boundaries_are_shared_with_likely_prompts(deepseek, ibm):
 
 def test_prompt_must_leave_room(deepseek):
     deepseek.ask("AB", raw="x" * 4095)
-    assert deepseek.job.max_tokens == 1
+    assert deepseek.request.max_tokens == 1
     with pytest.raises(TooLong) as refusal:
         deepseek.ask(raw="x" * 4096)
     assert (refusal.value.prompt_tokens, refusal.value.context) == (4096, 4096)
@@ -81,8 +86,8 @@ def test_prompt_must_leave_room(deepseek):
 
 
 def test_hopeless_prompt_is_refused_after_little_tokenising(deepseek, tokenizer, monkeypatch):
-    seen, encode = [], tokenizer._encode_plain
-    monkeypatch.setattr(tokenizer, "_encode_plain", lambda text: seen.append(len(text)) or encode(text))
+    seen, encode = [], tokenizer.encode_with_places
+    monkeypatch.setattr(tokenizer, "encode_with_places", lambda parts: seen.extend(map(len, parts)) or encode(parts))
     request = ChatRequest([{"role": "user", "content": "x y " * 5_000_000}])
     with pytest.raises(TooLong) as refusal:
         deepseek.service.start(request, print)
@@ -110,12 +115,12 @@ def test_busy_failed_and_cancelled(deepseek):
 
 
 def test_stop_string_that_comes_before_submit_returns_still_cancels(deepseek, tokenizer):
-    def submit(job, report):
+    def submit(request, report):
         for item in (Progress(0, 0), *map(Token, tokenizer.encode("A.B"))):
             report(item)
         return lambda: report(Finished("cancelled"))
 
-    deepseek.backend.submit = submit
+    deepseek.backend.submit_one = submit
     outcome = deepseek.ask(stop=["."])
     assert (outcome.text, outcome.finish.reason) == ("A", "stop")
 
@@ -136,14 +141,14 @@ def test_listener_that_raises_does_not_reach_the_scheduler(deepseek):
     ("fields", "cause"),
     [
         ({"max_tokens": -1}, "max_tokens"),
-        ({"max_tokens": "9" * 10_000}, "max_tokens"),
-        ({"thinking_budget": 1.5}, "thinking_budget"),
-        ({"thinking": 1}, "true or false"),
+        ({"thinking_budget": -1}, "thinking_budget"),
+        ({"logit_bias": {10**6: 1}}, "a token of logit_bias"),
+        ({"logit_bias": {5: 101}}, "logit_bias for token 5"),
+        ({"forced_acceptance": 1.5}, "forced_acceptance"),
         ({"top_logprobs": 21}, "top_logprobs"),
-        ({"effort": "medium"}, "effort"),
         ({"seed": 2**64}, "seed"),
         ({"filters": SamplingParams(top_p=2)}, "top_p"),
-        ({"filters": SamplingParams(temperature=10**400)}, "temperature must be"),
+        ({"filters": SamplingParams(temperature=10**99)}, "temperature must be"),
         ({"stop": ["a"] * 65}, "limit is 64"),
         ({"stop": ["a" * 257]}, "at most 256"),
         ({"stop": [""]}, "empty"),
@@ -154,49 +159,45 @@ def test_listener_that_raises_does_not_reach_the_scheduler(deepseek):
         ({"tools": [{"name": "a", "parameters": {"\ud800": 1}}]}, "surrogate"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": "required", "tool_name": "other"}, "not declared"),
-        ({"tools": TOOLS, "tool_name": "clock"}, "only if"),
-        ({"schema": {"maximum": float("inf")}}, "inf"),
         ({"raw": ""}, "empty"),
-        ({"raw": [1, True]}, "token ids"),
         ({"raw": [10**6]}, "outside the vocabulary"),
-        ({"raw": "A", "messages": [USER]}, "no messages or tools"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]}, "JSON"),
     ],
 )
 def test_bad_field_gets_one_short_line(deepseek, fields, cause):
     with pytest.raises(Ds4jaxError, match=cause) as refusal:
         deepseek.ask(**fields)
-    assert len(str(refusal.value)) <= 300 and "\n" not in str(refusal.value) and not deepseek.backend.jobs
+    assert len(str(refusal.value)) <= 300 and "\n" not in str(refusal.value) and not deepseek.backend.requests
 
 
-def variants(value, junk):
-    """Yields `value` with each of its parts in turn replaced by `junk`."""
-    yield junk
-    for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ():
-        for variant in variants(value[key], junk):
-            (copy := value.copy())[key] = variant
-            yield copy
+@pytest.mark.parametrize("path", FULL)
+def test_any_json_anywhere_in_a_body_is_answered_or_refused(deepseek, ibm, path):
+    """The types of a request's fields are the server's to check, and their values the service's."""
+    endings, rng = set(), random.Random(0)
+    for sent in mutants(FULL[path], lambda: [*rng.sample(WRONG, 5), 10**99]):
+        for model in (deepseek, ibm):
+            try:
+                request = APIS[path](Body(parse(json.dumps(sent).encode())), Settings()).request
+                endings.add(collect(model.service, dataclasses.replace(request, max_tokens=3))[-1].reason)
+            except Ds4jaxError:
+                endings.add("refused")
+    assert {"refused"} < endings <= {"refused", "stop", "length"}
 
 
-@pytest.mark.parametrize("junk", [None, True, -1, 10**400, float("nan"), "", "\udc00", [], [[]], {}, {"a": None}])
-def test_any_json_anywhere_is_answered_or_refused(deepseek, ibm, junk):
-    turn = {"role": "assistant", "content": "A", "reasoning_content": "R", "tool_calls": [CALL]}
-    messages = [USER, turn, {"role": "tool", "content": "T", "tool_call_id": "a"}]
-    tools = [{"name": "clock", "description": "D", "parameters": {"type": "object"}}]
-    good = vars(ChatRequest(messages, tools=tools, stop=["S"], schema={"type": "null"}, max_tokens=3))
-    changes = [{name: variant} for name, value in good.items() for variant in variants(value, junk)]
-    changes += [{"filters": SamplingParams(**{field.name: junk})} for field in dataclasses.fields(SamplingParams)]
-    changes += [{"raw": raw, "messages": [], "tools": []} for raw in variants([1], junk)]
-    for model in (deepseek, ibm):
-        for change in changes:
-            with contextlib.suppress(Ds4jaxError):
-                assert model.ask("null", **good | change).finish.reason in ("stop", "length")
+def test_choices_go_to_the_backend_together_with_rising_seeds(deepseek):
+    seen = []
+    deepseek.backend.submit = lambda *pairs: seen.append([request for request, _ in pairs]) or [print] * len(pairs)
+    deepseek.service.start(ChatRequest([USER], seed=-1, logit_bias={5: 2.0}), print, print, print)
+    (requests,) = seen
+    assert [request.seed for request in requests] == [2**64 - 1, 0, 1] and requests[0].logit_bias == {5: 2.0}
 
 
 def test_clients_at_once_get_their_own_answers(deepseek, tokenizer):
     def client(i):
         messages = [USER, {"role": "assistant", "content": "A"}, {"role": "user", "content": str(i)}]
-        texts[i] = deepseek.ask(lambda job: job.prompt[-3:-2], messages=messages, schema={"type": "integer"}).text
+        texts[i] = deepseek.ask(
+            lambda request: request.prompt[-3:-2], messages=messages, schema={"type": "integer"}
+        ).text
 
     texts, threads = {}, [threading.Thread(target=client, args=[i]) for i in range(8)]
     for step in (threading.Thread.start, threading.Thread.join):

@@ -38,7 +38,7 @@ def converse(model, answers, between=lambda: None, **fields):
     messages, before = list(FIRST), []
     for answer in [*answers, ""]:
         outcome = model.ask(answer, messages=list(messages), **fields)
-        assert model.job.prompt[: len(before)] == before
+        assert model.request.prompt[: len(before)] == before
         assert outcome.finish.usage.cached_tokens >= len(before)
         messages, before = messages + sent_back(outcome), model.backend.sequences[-1]
         between()
@@ -75,13 +75,13 @@ def test_only_unusual_turns_are_stored(deepseek, tmp_path):
 @pytest.mark.parametrize("tools", [[], TOOLS])
 def test_dropped_reasoning_stays_dropped_and_a_boundary_precedes_it(deepseek, tools):
     outcome = deepseek.ask("secret</think>hello ", messages=FIRST, thinking=True, tools=tools)
-    first, turn = deepseek.job, sent_back(outcome)
+    first, turn = deepseek.request, sent_back(outcome)
     if tools:  # The format would keep it, but this client does not.
         del turn[0]["reasoning_content"]
     deepseek.ask(messages=FIRST + turn, thinking=True, tools=tools)
-    assert "secret" not in deepseek.tokenizer.decode(deepseek.job.prompt)
+    assert "secret" not in deepseek.tokenizer.decode(deepseek.request.prompt)
     assert first.boundaries[-1] == len(first.prompt) - 1
-    assert deepseek.job.prompt[: first.boundaries[-1]] == first.prompt[:-1]
+    assert deepseek.request.prompt[: first.boundaries[-1]] == first.prompt[:-1]
 
 
 @pytest.mark.parametrize(
@@ -100,19 +100,19 @@ def test_dropped_reasoning_stays_dropped_and_a_boundary_precedes_it(deepseek, to
 def test_what_a_client_did_not_see_as_markup_never_returns(deepseek, answer):
     messages = FIRST + sent_back(deepseek.ask(answer, messages=FIRST, tools=TOOLS, stop=[" unseen"]))
     deepseek.ask(messages=messages, tools=TOOLS)
-    assert deepseek.job.prompt == deepseek.chat.render(messages, thinking=False, tools=TOOLS)
+    assert deepseek.request.prompt == deepseek.chat.render(messages, thinking=False, tools=TOOLS)
 
 
 def test_tokens_belong_to_one_conversation_and_one_vocabulary(deepseek, tokenizer, vocabulary, tmp_path):
     deepseek.reopened(tmp_path)
     turn = sent_back(deepseek.ask(letter_by_letter(tokenizer, "hello"), messages=FIRST))
     deepseek.ask(messages=[NEXT, *turn])
-    assert deepseek.job.prompt == deepseek.chat.render([NEXT, *turn], thinking=False)
+    assert deepseek.request.prompt == deepseek.chat.render([NEXT, *turn], thinking=False)
 
     deepseek.tokenizer = Tokenizer(dataclasses.replace(vocabulary, tokens=[*vocabulary.tokens, "new"]), "deepseek4")
     deepseek.reopened(tmp_path)
     deepseek.ask(messages=FIRST + turn)
-    assert deepseek.job.prompt == deepseek.chat.render(FIRST + turn, thinking=False)
+    assert deepseek.request.prompt == deepseek.chat.render(FIRST + turn, thinking=False)
 
 
 def test_store_keeps_to_its_size_and_to_what_is_in_use(tmp_path):

@@ -7,6 +7,7 @@ import json
 import socket
 import threading
 import time
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import numpy as np
@@ -34,6 +35,11 @@ def finish(reason="stop", **fields):
     return Finish(reason, USAGE, TIMINGS, **fields)
 
 
+def opened(replies):
+    (future := Future()).set_result(replies)
+    return future
+
+
 def until(condition):
     deadline = time.monotonic() + 20
     while not (value := condition()):
@@ -43,7 +49,7 @@ def until(condition):
 
 
 class Scripted:
-    """Both a `Replies` and a `Backend`. Every choice plays `script`, unless `scripts` has one for its index."""
+    """Both a `Service` and a `Backend`. Every choice plays `script`, unless `scripts` has one for its index."""
 
     can_think, context, healthy = True, 4096, True
 
@@ -93,7 +99,8 @@ class Scripted:
 
     def status(self):
         running, memory = sum(not job.ended for job in self.jobs), {"ram": {"weights": 5, "experts": 6}}
-        status = Status(self.healthy, running, 0, 100, 40, 60, 0.5, 2.0, memory, {"gpu": 9, "disk": 1})
+        status = Status(100, 40, 60, 0.5, 2.0, healthy=self.healthy, running=running, memory_bytes=memory)
+        status.expert_uses = {"gpu": 9, "disk": 1}
         return dataclasses.replace(status, **self.status_changes)
 
     def expert_map(self):
@@ -104,11 +111,12 @@ class Scripted:
 
 class Server:
     def __init__(self, real=None, **settings):
-        """`real` is a pair from `open_replies`, in place of the script."""
+        """`real` is a service and its backend, in place of the script."""
         self.model, self._loop = Scripted(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        app = make_app(*(real or [self.model] * 2), Settings(**{"model": "maker/tiny"} | settings))
+        replies, backend = real or [self.model] * 2
+        app = make_app(opened(replies), backend, Settings(**{"model": "maker/tiny"} | settings))
         self._runner, listener = web.AppRunner(app, shutdown_timeout=1), socket.create_server(("127.0.0.1", 0))
         self.address = listener.getsockname()
         self.url = f"http://127.0.0.1:{self.address[1]}"

@@ -7,9 +7,12 @@ import math
 
 import pytest
 
-from ds4jax.chat.opening import open_replies
 from ds4jax.chat.requests import Call, Logprob, Reasoning, Text, TooLong, Usage
+from ds4jax.chat.service import Service
 from ds4jax.messages import Busy
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.scheduler.grammar import Grammars
+from ds4jax.scheduler.serving import SchedulerThread
 from tests.server.scripted import READ, USER, Server, finish
 
 KEY, ANSWER, THOUGHT = "s3cret", "Hello, wörld 🙂", "Let me think."
@@ -333,7 +336,12 @@ def test_errors(server, openai, gpt, anthropic, claude, ask, streamed):
 def test_every_api_gives_a_real_engines_answer(tiny_engine, openai, anthropic):
     want = "".join(tiny_engine.generate(USER, max_tokens=9, temperature=0))
     greedy = {"model": "m", "extra_body": {"temperature": 0}}
-    with open_replies(tiny_engine) as real, contextlib.closing(Server(real)) as server:
+    words = tiny_engine.tokenizer, tiny_engine.chat
+    backend = SchedulerThread(ModelRunner(tiny_engine.loaded), Grammars(words[0], words[1].calls), queue=4)
+    with (
+        contextlib.closing(Service(backend, *words)) as replies,
+        contextlib.closing(Server((replies, backend))) as server,
+    ):
         gpt = connect(openai, openai.OpenAI, f"{server.url}/v1")
         claude = connect(anthropic, anthropic.Anthropic, server.url)
         chunks = gpt.chat.completions.create(messages=USER, max_tokens=9, stream=True, **greedy)

@@ -12,6 +12,7 @@ from ds4jax.options import SamplingParams
 from ds4jax.server.app import APIS, Settings
 from ds4jax.server.body import parse
 from ds4jax.server.errors import ApiError
+from ds4jax.server.fields import Body
 from tests.server.scripted import CHAT, COMPLETIONS, COUNT, LEAST, MESSAGES, RESPONSES, USER
 
 SCHEMA = {"type": "object", "required": ["a"]}
@@ -286,6 +287,6 @@ def test_every_wrong_type_in_every_field_is_refused_or_harmless(path):
     """Without HTTP, which would take ten times as long."""
     for body in mutants(FULL[path], lambda: WRONG):
         with contextlib.suppress(ApiError):
-            request = APIS[path](parse(json.dumps(body).encode()), Settings()).request
+            request = APIS[path](Body(parse(json.dumps(body).encode())), Settings()).request
             assert all(type(message["role"]) is type(message["content"]) is str for message in request.messages)
             assert all(type(text) is str for text in [*request.stop, *(tool["name"] for tool in request.tools)])

@@ -13,6 +13,7 @@ from aiohttp import web
 from ds4jax.chat.requests import Finish, Prefilling, Reasoning, Text, TooLong, Usage
 from ds4jax.messages import IN_RAM, ON_DEVICE, Status, Timings
 from ds4jax.server.app import Settings, make_app
+from tests.server.scripted import opened
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = [
@@ -31,7 +32,7 @@ def finish(reason="stop", error=""):
 
 
 class Engine:
-    """Both `Replies` and `Backend`. Each look at its status finds half a second more of each phase."""
+    """Both a `Service` and a `Backend`. Each look at its status finds half a second more of each phase."""
 
     can_think, context = True, 4096
 
@@ -56,7 +57,8 @@ class Engine:
     def status(self):
         self.looks += 1
         counts = 900 * self.looks, 2700 * self.looks, 21 * self.looks, self.looks / 2, self.looks / 2
-        status = Status(True, 3, 2, *counts, MEMORY, {"pool": 80, "ram": 15, "disk": 5})
+        status = Status(*counts, healthy=True, running=3, waiting=2, memory_bytes=MEMORY)
+        status.expert_uses = {"pool": 80, "ram": 15, "disk": 5}
         return dataclasses.replace(status, **self.changes)
 
     def expert_map(self):
@@ -75,7 +77,7 @@ def engine():
 def origin(engine):
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    runner = web.AppRunner(make_app(engine, engine, Settings(model="<i>model</i>", api_keys=(KEY,))))
+    runner = web.AppRunner(make_app(opened(engine), engine, Settings(model="<i>model</i>", api_keys=(KEY,))))
     asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
     asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", 0).start(), loop).result()
     yield f"http://127.0.0.1:{runner.addresses[0][1]}"

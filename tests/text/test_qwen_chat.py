@@ -57,7 +57,7 @@ def test_thinking_and_effort(qwen):
     assert prompt(qwen, messages, effort="max") == f"<|im_start|>system\nxhigh {rest}"
     assert prompt(qwen, messages, effort="max", thinking=False) == f"<|im_start|>system\n{rest}\n</think>\n\n"
     qwen.ask(messages=[USER, {"role": "assistant", "content": "So"}], thinking=True)
-    assert qwen.tokenizer.decode(qwen.job.prompt).endswith("<think>\n\n</think>\n\nSo")
+    assert qwen.tokenizer.decode(qwen.request.prompt).endswith("<think>\n\n</think>\n\nSo")
 
 
 def test_a_late_system_message_keeps_its_place_and_a_result_stays_text(qwen):
@@ -75,10 +75,10 @@ def test_a_late_system_message_keeps_its_place_and_a_result_stays_text(qwen):
 
 def test_a_snapshot_is_offered_before_reasoning_that_the_client_may_drop(qwen):
     qwen.ask("hmm\n</think>\n\nA", thinking=True)
-    first = qwen.job
+    first = qwen.request
     qwen.ask(messages=[USER, {"role": "assistant", "content": "A"}, USER], thinking=True)
     end = first.boundaries[-1]
-    assert TOKENS[first.prompt[end]] == "<think>" and qwen.job.prompt[:end] == first.prompt[:end]
+    assert TOKENS[first.prompt[end]] == "<think>" and qwen.request.prompt[:end] == first.prompt[:end]
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -151,4 +151,4 @@ def test_an_answer_starts_at_its_text_and_its_calls_are_remembered(qwen):
     drawn, calls = qwen.backend.sequences[-1], [{"function": {"name": "f", "arguments": {"count": 1, "text": "a"}}}]
     turn = {"role": "assistant", "content": "A", "reasoning_content": outcome.reasoning, "tool_calls": calls}
     qwen.ask(messages=[*messages, turn, {"role": "tool", "content": "R"}], tools=TOOLS, thinking=True)
-    assert qwen.job.prompt[: len(drawn)] == drawn
+    assert qwen.request.prompt[: len(drawn)] == drawn

@@ -10,70 +10,80 @@ import sys
 import time
 from pathlib import Path
 
-from ds4jax.worker.parent_death import tether
+from converters import Vocabulary
+from ds4jax.messages import Chunk, Finished, Progress, Status, Timings, Token
+from ds4jax.worker.channel import Channel, Close, Failed, Planned, Ready, Reported, Shown, Submit, Withdraw
+from ds4jax.worker.parent_death import attach
 
 GOOD, CRASH, FATAL, STALL, SPIN, COMPUTE, READ, STOP, HOLD = range(1, 10)
-END, SEATS, BUSY_SECONDS = 0, 3, 0.9
+END, SLOTS, BUSY_SECONDS = 0, 3, 0.9
+VOCABULARY = Vocabulary(["<end>", *map(chr, range(33, 127)), *"¡¢£¤¥"], [], [END], [], None, [END], None)
 
 
-def token(job, index):
-    return END if job["prompt"][:2] == [STOP, index] else 1 + hash((job["seed"], *job["prompt"], index)) % 99
+def token(prompt, seed, index):
+    return END if prompt[:2] == [STOP, index] else 1 + hash((seed, *prompt, index)) % 99
 
 
 class Worker:
-    def __init__(self):
-        self.channel, self.inbox, _ = tether()
-        self.jobs, self.decoded, self.options = {}, 0, self.inbox.get()[1]
-        self.model = Path(self.options["model"])
+    """Beside its model, a file named `downloading` or `slow` holds it up, and one named `broken` ends it."""
 
-    def leave(self, *message):
-        self.channel.send(*message)
+    def __init__(self):
+        self.inbox, self.requests, self.begun, self.decoded = queue.SimpleQueue(), {}, set(), 0
+        self.channel = Channel(attach()[0], lambda letter: self.inbox.put(letter) if letter else os._exit(1))
+        self.model = Path(self.inbox.get().model)
+
+    def leave(self, *letters):
+        for letter in letters:
+            self.channel.send(letter)
         self.channel.flush()
-        os._exit(len(message) > 0)
+        os._exit(len(letters) > 0)
 
     def show(self, computing=False):
-        counts = dict.fromkeys(["prefilled_tokens", "cached_tokens", "prefill_seconds", "decode_seconds"], 0)
-        fields = {"decoded_tokens": self.decoded, "memory_bytes": {}, "expert_uses": {"ram": self.decoded}}
-        self.channel.send("status", counts | fields, computing)
+        self.channel.send(Shown(Status(decoded_tokens=self.decoded, expert_uses={"ram": self.decoded}), computing))
+
+    def wait_while(self, name):
+        while self.model.with_name(name).exists():
+            time.sleep(0.005)
 
     def serve(self):
-        while self.model.with_name("slow").exists():
-            time.sleep(0.005)
+        self.wait_while("downloading")
         if not self.model.exists():
-            self.leave("failed", f"{self.model.name}: no such file")
-        facts = {"context": 9999, "vocab": 100, "stops": [END], "seats": SEATS, "engine": "scripted"}
-        self.channel.send("experts", ["01", "22"])
-        self.channel.send("ready", facts | {"weights": self.model.read_text()})
+            self.leave(Failed(f"{self.model.name}: no such file"))
+        self.channel.send(Planned(9999, SLOTS, 100, VOCABULARY, "granitemoe"))
+        self.channel.send(Shown(Status(starting="compiling", progress=0.5), False, [b"\0\1", b"\2\2"]))
+        self.wait_while("slow")
+        self.channel.send(Ready(self.model.read_text(), "scripted"))
         if self.model.with_name("broken").exists():
             time.sleep(0.02)
             os._exit(3)
         while True:
             try:
-                self.obey(self.inbox.get(timeout=0.001 if self.jobs else None))
+                self.obey(self.inbox.get(timeout=0.001 if self.requests else None))
             except queue.Empty:
-                for number in list(self.jobs)[:SEATS]:
-                    self.step(number, self.jobs[number])
+                for number in list(self.requests)[:SLOTS]:
+                    self.step(number, self.requests[number])
                 self.show()
 
-    def obey(self, message):
-        match message:
-            case ["submit", number, job]:
-                self.jobs[number] = job
-            case ["cancel", number] if number in self.jobs:
+    def obey(self, letter):
+        match letter:
+            case Submit(requests):
+                self.requests |= requests
+            case Withdraw(number) if number in self.requests:
                 self.end(number, "cancelled")
-            case ["close"]:
-                self.leave(*["failed", "the profile cannot be written"] * (not self.model.exists()))
+            case Close():
+                self.leave(*[Failed("the profile cannot be written")] * (not self.model.exists()))
 
     def end(self, number, reason):
-        del self.jobs[number]
-        self.channel.send("ended", number, reason, [1, 1, 1], "")
+        del self.requests[number]
+        self.begun.discard(number)
+        self.channel.send(Reported(number, Finished(reason, Timings(1, 1, 1), drafted=3, accepted=2)))
 
-    def step(self, number, job):
-        (kind, index, *times), answered = job["prompt"], job["answered"]
-        if not job.get("begun"):
-            job["begun"] = True
-            self.channel.send("progress", number, 0, 0)
-            self.channel.send("chunk", number, 0, len(job["prompt"]), 32)
+    def step(self, number, request):
+        (kind, index, *times), answered = request.prompt, request.answered
+        if number not in self.begun:
+            self.begun.add(number)
+            self.channel.send(Reported(number, Progress(0, 0)))
+            self.channel.send(Reported(number, Chunk(0, len(request.prompt), 32)))
         if index == len(answered) and kind == HOLD:
             return
         if index == len(answered) and kind not in (GOOD, STOP):
@@ -82,12 +92,12 @@ class Worker:
                 faults.write("x" * due)
             if due:
                 self.go_wrong(kind)
-        answered.append(token(job, len(answered)))
+        answered.append(token(request.prompt, request.seed, len(answered)))
         self.decoded += 1
-        self.channel.send("drawn", number, answered[-1], None, [])
-        if answered[-1] == END:  # with no word of the job's end
+        self.channel.send(Reported(number, Token(answered[-1])))
+        if answered[-1] == END:  # with no word of the request's end
             self.leave()
-        if len(answered) == job["max_tokens"]:
+        if len(answered) == request.max_tokens:
             self.end(number, "length")
 
     def go_wrong(self, kind):
@@ -96,7 +106,7 @@ class Worker:
             self.channel.flush()
             ctypes.string_at(0)
         if kind == FATAL:
-            self.leave("fatal", "an illegal memory access")
+            self.leave(Failed("an illegal memory access"))
         deadline = time.monotonic() + (BUSY_SECONDS if kind in (COMPUTE, READ) else 60)
         while time.monotonic() < deadline:
             time.sleep(0.02)
@@ -107,6 +117,8 @@ class Worker:
                 while time.process_time() < until:
                     pass
 
+
+COMMAND = (sys.executable, "-S", __file__)
 
 if __name__ == "__main__":
     import resource

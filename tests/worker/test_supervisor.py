@@ -15,46 +15,40 @@ import psutil
 import pytest
 
 from converters import Ds4jaxError
-from ds4jax.messages import Busy, Finished, Job, Progress, Token
-from ds4jax.worker import child, reports, supervisor
-from ds4jax.worker import in_flight as ledger
+from ds4jax.messages import Busy, Finished, Progress, Request, Token
+from ds4jax.worker import child, in_flight, reports, supervisor
+from ds4jax.worker.channel import Load
 from tests.server.scripted import until
-from tests.worker import scripted_worker
-from tests.worker.scripted_worker import COMPUTE, CRASH, END, FATAL, GOOD, HOLD, READ, SPIN, STALL, STOP, token
-
-COMMAND = (sys.executable, "-S", scripted_worker.__file__)
+from tests.worker.scripted_worker import COMMAND, COMPUTE, CRASH, END, FATAL, GOOD, HOLD, READ, SPIN, STALL, STOP, token
 
 
 class Client:
     def __init__(self, backend, prompt, count=120, seed=5, **options):
-        self.reports, self._job, self._count = [], {"prompt": prompt, "seed": seed}, count
-        self.cancel = backend.submit(Job(prompt, count, seed=seed, **options), self.reports.append)
+        self.reports, self._asked, self._count = [], (prompt, seed), count
+        (self.cancel,) = backend.submit((Request(prompt, count, seed=seed, **options), self.reports.append))
 
     tokens = property(lambda self: [report.token for report in self.reports if isinstance(report, Token)])
     end = property(lambda self: until(lambda: next((r for r in self.reports if isinstance(r, Finished)), None)))
 
     @property
     def is_whole(self):
-        want = [token(self._job, index) for index in range(self._count)]
+        want = [token(*self._asked, index) for index in range(self._count)]
         late = self.end and self.reports[-1 - len(want) : -1]
         return self.end.reason == "length" and self.tokens == want and not any(type(r) is Progress for r in late)
 
 
 class Rig:
     def __init__(self, folder, stack):
-        self.folder, self._stack, self.lines, self.gave_up = folder, stack, [], []
+        self.folder, self._stack, self.lines = folder, stack, []
         (folder / "model").write_text("weights")
 
     def start(self, queue=4, stall_seconds=0):
-        self.backend = supervisor.Supervisor(
-            {"model": str(self.folder / "model"), "engine": {}},
-            queue_size=queue,
-            stall_seconds=stall_seconds,
-            say=self.lines.append,
-            on_giving_up=lambda: self.gave_up.append(True),
-            launch=functools.partial(child.Child, command=COMMAND),
-        )
+        load = Load(str(self.folder / "model"), {})
+        self.backend = supervisor.Supervisor(load, lambda *_: None, queue_size=queue, stall_seconds=stall_seconds)
         self._stack.callback(self.backend.close)
+        until(lambda: self.backend.status().healthy or self.backend.ended.done())
+        if self.backend.ended.done():
+            self.backend.close()
         return functools.partial(Client, self.backend)
 
     def kill(self):
@@ -72,10 +66,15 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(supervisor, "BACK_OFF_SECONDS", 0.01)
     monkeypatch.setattr(child, "_memory_kills", lambda: 0)
+    monkeypatch.setattr(child, "WORKER", COMMAND)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # for a quicker start
     with contextlib.ExitStack() as stack:
-        yield Rig(tmp_path, stack)
+        rig = Rig(tmp_path, stack)
+        monkeypatch.setattr(supervisor, "say", rig.lines.append)
+        yield rig
 
 
+@pytest.mark.slow
 def test_twenty_kills_from_outside_cost_no_client_a_token(rig, monkeypatch):
     monkeypatch.setattr(reports, "MAX_REPORTS", 3)
     ask, rng, counts = rig.start(), random.Random(0), []
@@ -95,9 +94,9 @@ def test_twenty_kills_from_outside_cost_no_client_a_token(rig, monkeypatch):
 def test_a_request_that_kills_the_worker_twice_is_refused_and_the_others_go_on(rig, kind, index, cause):
     ask = rig.start()
     first, poison, *others = ask([GOOD, 0]), ask([kind, index]), *(ask([GOOD, i]) for i in range(1, 4))
-    assert poison.end.reason == "failed" and ledger.REFUSAL in poison.end.error and cause in poison.end.error
+    assert poison.end.reason == "failed" and in_flight.REFUSAL in poison.end.error and cause in poison.end.error
     assert all(client.is_whole for client in (first, *others)) and len(poison.tokens) == index
-    with pytest.raises(Ds4jaxError, match=ledger.REFUSAL):
+    with pytest.raises(Ds4jaxError, match=in_flight.REFUSAL):
         ask([kind, index])
     assert len(rig.lines) == 2 and "1 refused" in rig.lines[1]
     assert [job["with_worker"] for job in rig.reports[1]["jobs"]].count(True) == 1
@@ -186,7 +185,7 @@ def test_a_worker_that_cannot_start_again_fails_the_requests_and_ends_the_server
     harm(rig.folder / "model")
     rig.kill()
     assert client.end.error == f"the worker cannot be started again: {cause}"
-    assert until(lambda: rig.gave_up) and len(rig.lines) == 1 + supervisor.MAX_FAILED_STARTS
+    assert until(lambda: rig.backend.ended.done()) and len(rig.lines) == 1 + supervisor.MAX_FAILED_STARTS
     with pytest.raises(Ds4jaxError, match=cause):
         rig.backend.close()
 
@@ -196,10 +195,18 @@ def test_errors_in_the_first_load_and_in_closing_are_raised(rig):
     (rig.folder / "model").unlink()
     with pytest.raises(Ds4jaxError, match=r"^the profile cannot be written$"):
         rig.backend.close()
-    assert client.end[::2] == ("failed", "the engine is shutting down")
+    assert (client.end.reason, client.end.error) == ("failed", "the engine is shutting down")
     with pytest.raises(Ds4jaxError, match=r"^model: no such file$"):
         rig.start()
-    assert not rig.lines and not rig.gave_up
+    assert not rig.lines
+
+
+def test_a_load_that_cannot_be_sent_is_an_error_and_no_hang(rig, monkeypatch):
+    monkeypatch.setattr("threading.excepthook", lambda _: None)
+    backend = supervisor.Supervisor(Load("\udce9", {}), lambda *_: None, queue_size=0, stall_seconds=0)
+    backend.ended.result(20)
+    with pytest.raises(Ds4jaxError, match="could not start"):
+        backend.close()
 
 
 def test_closing_does_not_wait_for_a_load(rig):
@@ -210,22 +217,26 @@ def test_closing_does_not_wait_for_a_load(rig):
     assert not [it for it in psutil.Process().children() if COMMAND[-1] in it.cmdline()]
 
 
-def test_a_listener_that_fails_ends_only_its_own_job(rig):
+def test_a_listener_that_fails_ends_only_its_own_request(rig):
     ask, seen = rig.start(), []
-    rig.backend.submit(Job([GOOD, 0], 900), lambda report: (seen.append(report), 1 / 0))
-    assert ask([GOOD, 1]).is_whole and seen[1][::2] == ("failed", "ZeroDivisionError: division by zero")
+    rig.backend.submit((Request([GOOD, 0], 9000), lambda report: (seen.append(report), 1 / 0)))
+    assert ask([GOOD, 1]).is_whole and until(lambda: len(seen) == 2)
+    assert (seen[1].reason, seen[1].error) == ("failed", "ZeroDivisionError: division by zero")
 
 
 def test_only_so_many_refusals_are_remembered(rig, monkeypatch):
-    monkeypatch.setattr(ledger, "REMEMBERED_REQUESTS", 1)
+    monkeypatch.setattr(in_flight, "REMEMBERED_REQUESTS", 1)
     ask = rig.start()
     assert [ask([FATAL, index]).end.reason for index in (0, 1, 0)] == ["failed"] * 3 and len(rig.lines) == 6
 
 
 def test_a_worker_that_is_stopped_still_dies_with_the_front(rig):
     front = f"""
-from ds4jax.worker.child import Child
-Child(lambda message: print(flush=True), {COMMAND}).send("load", {{"model": {str(rig.folder / "model")!r}}})
+import queue
+from ds4jax.worker import channel, child
+child.WORKER, events = {COMMAND}, queue.SimpleQueue()
+child.Child(events).channel.send(channel.Load({str(rig.folder / "model")!r}, {{}}))
+print(events.get()[0], flush=True)
 input()
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -1,10 +1,14 @@
+"""Schemas, required calls and thinking budgets, from a chat request to the masks that a scheduler is given."""
+
 import json
+import random
 import time
 
 import pytest
 
 from converters import Ds4jaxError
-from ds4jax.chat import trial
+from ds4jax.text import trial
+from tests.chat.conftest import deepseek, ibm, shared_ibm
 from tests.chat.markup import (
     CLOCK,
     CLOCK_CALL,
@@ -17,6 +21,10 @@ from tests.chat.markup import (
     invoke,
     parameter,
 )
+from tests.chat.scripted import unpacked
+from tests.text.conftest import granite, granite_vocabulary, reference, tokenizer, vocabulary
+
+__all__ = ["deepseek", "granite", "granite_vocabulary", "ibm", "reference", "shared_ibm", "tokenizer", "vocabulary"]
 
 SCHEMA = TOOLS[0]["parameters"]
 ANSWER = '{"city": "Oslo", "days": 3}'
@@ -32,9 +40,9 @@ ANSWER = '{"city": "Oslo", "days": 3}'
         {"tools": TOOLS, "tool_choice": "none", "parallel_calls": False},
     ],
 )
-def test_nothing_to_enforce_needs_no_guide(deepseek, fields):
+def test_nothing_to_enforce_needs_no_grammar(deepseek, fields):
     deepseek.ask("A", **fields)
-    assert deepseek.job.guide is None
+    assert deepseek.request.constraint is None
 
 
 def test_schema_holds_after_free_reasoning(deepseek, tokenizer):
@@ -139,7 +147,7 @@ def test_long_string_limit_compiles_quickly(ibm):
 def test_schema_that_cannot_be_enforced_is_refused_in_one_line(deepseek, schema, cause):
     with pytest.raises(Ds4jaxError, match=rf"\A.{{0,200}}{cause}.{{0,200}}\Z"):
         deepseek.ask(schema=schema)
-    assert not deepseek.backend.jobs
+    assert not deepseek.backend.requests
 
 
 def test_schema_that_would_crash_or_stall_the_compiler_is_refused(deepseek, monkeypatch):
@@ -149,7 +157,7 @@ def test_schema_that_would_crash_or_stall_the_compiler_is_refused(deepseek, monk
     monkeypatch.setattr(trial, "MAX_CPU_SECONDS", 0.2)
     with pytest.raises(Ds4jaxError, match="to compile"):
         deepseek.ask(schema={"allOf": [{"pattern": chr(0x4E00 + i)} for i in range(32)]})
-    assert not deepseek.backend.jobs
+    assert not deepseek.backend.requests
 
 
 def test_reference_to_another_document_is_not_followed(deepseek, tmp_path):
@@ -162,3 +170,45 @@ def test_grammar_that_fails_midway_fails_the_reply(ibm):
     schema = {"type": "array", "prefixItems": [{"type": "integer"}, {"const": "\U00040000"}], "minItems": 2}
     finish = ibm.ask("[1, ", schema=schema).finish
     assert finish.reason == "failed" and "U+40000" in finish.error and "\n" not in finish.error
+
+
+DRAFTED = {
+    "schema": (f"no</think>{ANSWER}", {"thinking": True, "schema": SCHEMA}),
+    "budget": (f"abc</think>{ANSWER}", {"thinking": True, "thinking_budget": 3, "schema": SCHEMA}),
+    "required": (block(OSLO, CLOCK), {"tools": TOOLS, "tool_choice": "required"}),
+    "waiting": (f"Wait.{block(OSLO)}", {"tools": TOOLS, "parallel_calls": False}),
+}
+
+
+@pytest.mark.parametrize("case", DRAFTED)
+def test_masks_after_drafts_are_those_after_pushing_them_and_leave_no_trace(deepseek, tokenizer, case):
+    text, fields = DRAFTED[case]
+    deepseek.ask(text, **fields)
+    constraint, answer = deepseek.request.constraint, deepseek.backend.sequences[-1][len(deepseek.request.prompt) :]
+    assert answer == tokenizer.encode(text, special=True)
+
+    def mask_after(tokens):
+        return deepseek.backend.grammars.start(constraint, tokens).mask()
+
+    grammar, rng, cut_short = deepseek.backend.grammars.start(constraint), random.Random(0), 0
+    want = [mask_after(answer[:length]) for length in range(len(answer) + 1)]
+    for place, token in enumerate(answer):
+        assert grammar.masks(answer[place : place + 7]) == want[place : place + 8]
+
+        wrong = [token, rng.randrange(tokenizer.size), rng.randrange(tokenizer.size)]
+        masks = grammar.masks(wrong)
+        assert masks == [mask_after(answer[:place] + wrong[:count]) for count in range(len(masks))]
+        if len(masks) <= len(wrong):
+            draft, cut_short = wrong[len(masks) - 1], cut_short + 1
+            assert draft in tokenizer.stops or not unpacked(masks[-1], tokenizer.size)[draft]
+
+        assert grammar.masks([]) == [want[place]]
+        grammar.push(token)
+    assert cut_short
+
+
+def test_no_mask_follows_a_draft_that_ends_the_turn(deepseek, tokenizer):
+    deepseek.ask("7", schema={"const": 7})
+    grammar, seven = deepseek.backend.grammars.start(deepseek.request.constraint), tokenizer.encode("7")
+    first, last = grammar.masks([*seven, min(tokenizer.stops), *seven])
+    assert set(unpacked(last, tokenizer.size).nonzero()[0]) == tokenizer.stops and grammar.mask() == first
