@@ -23,6 +23,7 @@ from pallas_kernels.contracts.errors import (
     is_partial,
     worst,
 )
+from pallas_kernels.mailbox.reference import read_report
 from pallas_kernels.matmul import Partial
 from pallas_kernels.paging.reference import read
 from pallas_kernels.rows import Slots, decode, read_span, take_slots
@@ -118,9 +119,23 @@ def _landed(reference: Reference, result: Any, **operands: Any) -> Array:
     return error_of(result.words, (reference(**operands) if reference else result).words, result.key >= 0, axes=0)
 
 
+def _posted(reference: Any, result: Array, address: Array, step: Array, report: Array) -> Array:
+    """The report is read back from RAM. The step must not be negative."""
+    flag, words = (
+        read_report(address, result, report.size, reference.keywords["width"]) if reference else (result, report)
+    )
+    return worst([error_of(got, want, axes=0) for got, want in ((result, step + 1), (flag, step + 1), (words, report))])
+
+
+def _received(reference: Reference, result: Any, waits: Array, **operands: Any) -> Array:
+    """The host must leave the mailbox alone meanwhile."""
+    want = reference(waits=waits, **operands) if reference else result
+    return worst(jax.tree.map(functools.partial(error_of, axes=0), result, want, (waits, True, True)))
+
+
 CONTRACTS: dict[str, Callable[..., Array]] = {
     "matmul": _product, "project": _product, "read_streams": _streams, "run_experts": _experts,
     "windowed_attention": _attention, "score_rows": _scores, "top_rows": _top, "update_caches": _caches,
     "route_by_token": _routes_by_token, "route_by_score": _routes_by_score, "place": _placed, "fetch": _fetched,
-    "fetch_ahead": _landed, **qwen.CONTRACTS,
+    "fetch_ahead": _landed, "post": _posted, "receive": _received, **qwen.CONTRACTS,
 }  # fmt: skip

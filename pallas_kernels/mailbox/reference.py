@@ -28,3 +28,13 @@ def receive(address: Array, step: Array, wanted: Array, after: Array, count: int
 
     shapes = tuple(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((count, width), (), ()))
     return jax.pure_callback(on_host, shapes, address, step, wanted, after.ravel()[0])
+
+
+def read_report(address: Array, posted: Array, size: int, width: int) -> tuple[Array, Array]:
+    """`POSTED` and the report, as the host sees them once `post` has returned `posted`."""
+
+    def on_host(address: np.ndarray, posted: np.ndarray) -> tuple:
+        box = layout.matrix_at(address, width)
+        return box[0, layout.POSTED], box[layout.FIRST_REPORT + (int(posted) - 1) % layout.RING, :size].copy()
+
+    return jax.pure_callback(on_host, tuple(jax.ShapeDtypeStruct(x, jnp.int32) for x in ((), (size,))), address, posted)

@@ -4,9 +4,11 @@ from pathlib import Path
 import jax
 import pytest
 
-from ds4jax.cli.doctor import kernels, model, system
+from ds4jax.cli.doctor import model, system
+from ds4jax.cli.doctor.command import kernel_checks
 from ds4jax.cli.doctor.report import findings, scrubbed
 from ds4jax.experts import cuda
+from ds4jax.runtime import self_test
 from pallas_kernels import KERNELS, simt
 from pallas_kernels.indexer import reference, top_gpu
 from tests.kernel_cases import ON_GPU
@@ -71,10 +73,10 @@ def test_random_weights_fail_the_answers_and_the_perplexity(command, tiny_granit
 
 @pytest.mark.skipif(ON_GPU, reason="it interprets")
 def test_a_kernel_that_is_off_by_one_is_named(monkeypatch):
-    monkeypatch.setattr(kernels, "TOKENS", (3,))
+    monkeypatch.setattr(self_test, "TOKENS", (3,))
     monkeypatch.setattr(top_gpu, "top_rows", lambda *operands: reference.top_rows(*operands) + 1)
     with simt.interpret():
-        found = dict(findings(kernels.kernel_checks(jax.devices()[0], frozenset(KERNELS) - {"indexer", "paging"})))
+        found = dict(findings(kernel_checks(jax.devices()[0], frozenset(KERNELS) - {"indexer", "paging"})))
     assert found["kernel paging"].status == "ok"
     status, text, advice = found["kernel indexer"]
     assert status == "FAILED" and "top_rows" in text and "--kernels=-indexer" in advice

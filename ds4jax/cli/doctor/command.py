@@ -1,6 +1,7 @@
 """`doctor`."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -9,7 +10,6 @@ import typer
 import ds4jax
 from ds4jax.checks import kernels_off
 from ds4jax.cli.common import MODEL_HELP
-from ds4jax.cli.doctor.kernels import kernel_checks
 from ds4jax.cli.doctor.model import model_checks, model_disk
 from ds4jax.cli.doctor.report import Check, Finding, findings, line
 from ds4jax.cli.doctor.system import system_checks
@@ -19,6 +19,16 @@ from ds4jax.console import progress_bar
 from ds4jax.memory import machine
 from ds4jax.runtime.kernels import choose_backend
 from ds4jax.runtime.opening import gpu_limits, planned
+from ds4jax.runtime.self_test import compare_kernel, kernels_on
+
+
+def kernel_checks(device: Any, off: frozenset[str]) -> Iterator[Check]:
+    def compare(kernel: str) -> Finding:
+        return Finding("ok", compare_kernel(kernel, device))
+
+    for kernel in kernels_on(off):
+        advice = f"run with --kernels=-{kernel}, and please report this"
+        yield Check(f"kernel {kernel}", functools.partial(compare, kernel), advice)
 
 
 def _machine_checks(loading: Loading) -> Iterator[Check]:

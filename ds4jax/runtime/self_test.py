@@ -1,14 +1,12 @@
 """Each kernel against its reference, on small random operands."""
 
-import functools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ds4jax.cli.doctor.report import Check, Finding
+from converters import Ds4jaxError
 from ds4jax.experts.link import allocate, link_to
 from pallas_kernels import KERNELS
 from pallas_kernels.attention import windowed_attention
@@ -18,6 +16,8 @@ from pallas_kernels.delta import Inputs as DeltaInputs
 from pallas_kernels.delta import Parameters, gated_delta, recurrence_shapes
 from pallas_kernels.hyper import HyperConfig, read_streams
 from pallas_kernels.indexer import select_rows
+from pallas_kernels.mailbox import post, receive
+from pallas_kernels.mailbox.layout import FIRST_MASK, MAX_MASKS, MAX_REPORT_WORDS, READY, RING
 from pallas_kernels.matmul import Partial, Projection, matmul, project
 from pallas_kernels.mixer import Written, mix_streams
 from pallas_kernels.moe import run_experts
@@ -40,7 +40,7 @@ from pallas_kernels.sparse import (
 )
 from pallas_kernels.sparse.records import record_bounds
 
-TOKENS = (1, 127, 128, 129)
+TOKENS = (1, 32, 127, 128, 129)
 EMBED, HEADS, WIDTH, WINDOW, ROWS, TOP, EXPERTS, ACTIVE = 256, 16, 512, 128, 160, 32, 16, 6
 FREQUENCIES = tuple(10000 ** (-i / 32) for i in range(32))
 SLOTS: Any = np.ones(1, np.int32)
@@ -108,6 +108,17 @@ class _Calls:
         queries = self._halves(1, self.tokens, HEADS, 128), self.positions, self._partial(1, self.tokens, HEADS)
         rows = self._halves(2, ROWS, 128), (self.positions + 1) // 4, SLOTS
         select_rows(*queries, *rows, top=TOP, frequencies=FREQUENCIES, backend="gpu")
+
+    def mailbox(self) -> None:
+        words, link = allocate(FIRST_MASK + MAX_MASKS, MAX_REPORT_WORDS), link_to(self.device)
+        words[...], words[0, READY] = self._words(*words.shape), RING + 2
+        if not link.register(words):
+            raise Ds4jaxError("kernels cannot reach pinned memory")
+        where: Any = address_of(words), np.int32(RING + 1)
+        options: Any = {"width": MAX_REPORT_WORDS, "backend": "gpu"}
+        receive(*where, np.True_, self._floats(1, 1), count=self.tokens, **options)
+        jax.block_until_ready(post(*where, self._words(48 * self.tokens), **options))
+        jax.effects_barrier()  # the words must outlast their check
 
     def matmul(self) -> None:
         x, plain = self._halves(self.tokens, EMBED), self._floats(EMBED, EMBED, dtype=np.float16).view(np.int32)
@@ -186,23 +197,18 @@ class _Calls:
             jax.effects_barrier()  # the records must outlast their check
 
 
-def _compare(kernel: str, counts: Sequence[int], device: jax.Device) -> Finding:
+def kernels_on(off: frozenset[str]) -> list[str]:
+    return sorted({*KERNELS} - off)
+
+
+def compare_kernel(kernel: str, device: jax.Device) -> str:
+    """Says how near it is to its reference, or raises if that is too far."""
+    most = {"caches": SLACK, "mailbox": MAX_MASKS}.get(kernel, max(TOKENS))  # they have no kernel for more
+    counts = sorted({min(count, most) for count in TOKENS}) + [masked_gpu.MIN_TOKENS] * (kernel == "sparse")
     checker = Checker()
     for tokens in counts:
         with checking(checker), jax.default_device(device):
             getattr(_Calls(tokens, device), kernel)()
         for fault in checker.take_faults():
-            return Finding("FAILED", f"at {tokens} tokens, {fault.describe()}", _advice(kernel))
-    tried = ", ".join(map(str, counts))
-    return Finding("ok", f"within {100 * checker.worst[kernel]:.2f}% of its reference at {tried} tokens")
-
-
-def _advice(kernel: str) -> str:
-    return f"run with --kernels=-{kernel}, and please report this"
-
-
-def kernel_checks(device: jax.Device, off: frozenset[str]) -> Iterator[Check]:
-    for kernel in sorted({*KERNELS} - off):
-        counts = {min(count, SLACK) if kernel == "caches" else count for count in TOKENS}  # it has no kernel for more
-        counts |= {masked_gpu.MIN_TOKENS} if kernel == "sparse" else set()
-        yield Check(f"kernel {kernel}", functools.partial(_compare, kernel, sorted(counts), device), _advice(kernel))
+            raise Ds4jaxError(f"at {tokens} tokens, {fault.describe()}")
+    return f"within {100 * checker.worst[kernel]:.2f}% of its reference at {', '.join(map(str, counts))} tokens"
