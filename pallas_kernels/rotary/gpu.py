@@ -14,10 +14,10 @@ MAX_RUN = 8  # adjacent values in one thread
 
 def turn_table(positions: Array, frequencies: tuple[float, ...]) -> Array:
     """`[tokens, rotated width]`: each pair's cosine, then its sine."""
-    if 2 * len(frequencies) % MAX_RUN:
-        raise ValueError(f"rotary: width {2 * len(frequencies)} is not a multiple of {MAX_RUN}")
-    positions = by_pair(positions, np.arange(2 * len(frequencies)) // 2)
-    angles = positions.reshape(-1, positions.shape[2]) * np.repeat(np.array(frequencies, np.float32), 2)
+    if (width := 2 * len(frequencies)) % MAX_RUN:
+        raise ValueError(f"rotary: width {width} is not a multiple of {MAX_RUN}")
+    positions = by_pair(positions, np.arange(width) // 2) if positions.ndim == 3 else positions
+    angles = positions.reshape(np.prod(positions.shape[:2]), -1) * np.repeat(np.array(frequencies, np.float32), 2)
     return jnp.where(np.arange(angles.shape[1]) % 2 == 0, jnp.cos(angles), jnp.sin(angles))
 
 
