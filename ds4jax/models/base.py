@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int32, Int64, Shaped
 
-from pallas_kernels import WIDTH_MULTIPLE, Backend
+from pallas_kernels import Backend
 from pallas_kernels.quant import QuantMatrix
 
 # After a step of at most one token more than this, lowering a position by up to this undoes those tokens exactly.
@@ -53,8 +53,6 @@ class Weights(Protocol):
     def matrices(self, *names: str) -> tuple[tuple[QuantMatrix, ...], tuple[int, ...]]:
         """These matrices, with neighbours of one format joined into one; and the number of rows under each name."""
 
-
-class WeightsAndTables(Weights, Protocol):
     def table(self, name: str) -> Table:
         """A matrix that is not loaded."""
 
@@ -67,7 +65,7 @@ class Embeddings(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The next tokens of each sequence. Those past its length are padding, and leave no trace in the state.
+    """The next tokens of each sequence. Those past its length are padding, and leave no trace in the caches.
 
     Prefill, decode and the check of drafts differ only in its shape.
     """
@@ -78,6 +76,8 @@ class Batch(NamedTuple):
     slots: Int32[Array, " batch"] | None = None  # each sequence's row of the caches, all different; None is in order
     rope_positions: Int32[Array, "batch tokens 3"] | None = None  # time, height and width, if not `positions`
     embeddings: Embeddings | None = None
+    # Those of the tokens just before, back to the start of the unfinished block. None counts back by one, as in text.
+    earlier_rope_positions: Int32[Array, "batch earlier 3"] | None = None
 
     @property
     def rows(self) -> Int32[Array, " batch"]:
@@ -95,6 +95,20 @@ class Batch(NamedTuple):
     def places(self) -> Int32[Array, "batch tokens"]:
         """The positions, with −1 for padding."""
         return jnp.where(self.valid, self.positions, -1)
+
+    @property
+    def rope_times(self) -> Int32[Array, "batch tokens"] | None:
+        """For a model whose RoPE has one axis."""
+        return None if self.rope_positions is None else self.rope_positions[..., 0]
+
+    def rope_history(self, earlier: int) -> Int32[Array, "batch earlier_and_tokens 3"] | None:
+        """`rope_positions`, after those of so many earlier tokens."""
+        if (known := self.rope_positions) is None:
+            return None
+        if self.earlier_rope_positions is not None:
+            known = jnp.concatenate([self.earlier_rope_positions, known], axis=1)
+        counted = known[:, :1] + jnp.arange(-earlier, 0)[:, None]
+        return jnp.concatenate([counted, known], axis=1)[:, known.shape[1] - self.tokens.shape[1] :]
 
 
 class LayerCache(NamedTuple):
@@ -114,41 +128,38 @@ type Experts = Callable[[Float[Array, "batch tokens embed"], Routes, float], Flo
 
 
 class Footprint(NamedTuple):
-    """What the engine must know before any weight is loaded."""
+    """What the engine must know before any weight is loaded. A model gives `state`, `carry` and `sparse`."""
 
-    state: tuple[LayerCache, ...]  # of `jax.ShapeDtypeStruct`
-    scratch_bytes_per_token: int  # an upper bound on a prefill step's temporaries
-    kernel_widths: tuple[int, ...]  # the sizes that kernels cut into tiles
-    carry: Any  # what passes between layers, for one token: a pytree of `jax.ShapeDtypeStruct`
-    sparse: bool = False  # each log is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
+    state: tuple[LayerCache, ...]  # each layer's, of `jax.ShapeDtypeStruct`
+    scratch_bytes_per_token: int = 0  # an upper bound on a prefill step's temporaries
+    kernel_widths: tuple[int, ...] = ()  # the sizes that kernels cut into tiles
+    carry: Any = ()  # for one token: a pytree of `jax.ShapeDtypeStruct`
+    sparse: bool = False  # each `kv` is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
     ram_bytes: tuple[int, ...] = ()  # of a sequence's keys and values in each layer, if they are in RAM
-
-    owners: tuple[int, ...] = ()  # for each layer, the one whose cache it uses, if that is not always its own
-
-    @property
-    def token_shape(self) -> tuple[int, ...]:
-        return self.carry.shape
 
     def of_layers(self, layers: range) -> "Footprint":
         own = slice(layers.start, layers.stop)
         return self._replace(state=self.state[own], ram_bytes=self.ram_bytes[own])
 
 
-def suits_kernels(dtype: DTypeLike, widths: tuple[int, ...]) -> bool:
-    return jnp.dtype(dtype) == jnp.bfloat16 and not any(width % WIDTH_MULTIPLE for width in widths)
-
-
 class Model(nnx.Module):
-    """`head(blocks(embed(tokens)))`. A block is called as `block(hidden, state, chunk, experts) -> (hidden, state)`,
-    and `block.route(x, tokens)` gives the `Routes` of an input to its experts.
+    """`head(blocks(embed(batch)))`, with nothing kept in the module from one step to the next.
+
+    - `embed(batch)` gives the *carry*: any pytree of `[batch, tokens, ...]`, whose shapes no block changes.
+    - `block(carry, cache, batch, experts)` gives the next carry and the updated `LayerCache`. It calls `experts` once.
+      However a sequence is cut into batches, the results are the same, and padding changes no cache.
+    - `block.route(x, tokens)` gives the `Routes` for an input to the block's experts, so that they can be prefetched.
+    - `head(carry)` gives each token's logits. A drafter may *tap* the carry after any block.
+    - Layer i is given the cache of layer `owners[i]`, as the layers before it have left it. The footprint of a layer
+      that is not its own owner is empty.
     """
 
     embed: Callable[[Batch], Any]
     blocks: nnx.List
-    owners: tuple[int, ...] = ()  # for each layer, the one whose cache it uses, if that is not always its own
-    head: Callable[[Float32[Array, "batch tokens ..."]], Float32[Array, "batch tokens vocab"]]
+    head: Callable[[Any], Float32[Array, "batch tokens vocab"]]
+    owners: tuple[int, ...] = ()  # empty if each layer has a cache of its own
 
-    def __init__(self, keys: Mapping[str, Any], weights: WeightsAndTables, compute: Compute) -> None:
+    def __init__(self, keys: Mapping[str, Any], weights: Weights, compute: Compute) -> None:
         raise NotImplementedError
 
     def prefetch(self, tokens: Tokens, following: Tokens) -> None:

@@ -3,35 +3,39 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float32
 
-from ds4jax.models.base import Batch, Compute, LayerCache, Model, WeightsAndTables
+from ds4jax.models.base import Batch, Compute, Experts, LayerCache, Weights
 
 
 class DraftModel(nnx.Module):
-    """It is called as a block is: from the hidden state at position t and, in the chunk, the token at t + 1, to a
-    hidden state from which `head` predicts t + 2.
+    """It is called as a block is: from the model's carry at position t and, in the batch, the token at t + 1, to a
+    carry from which `head` predicts t + 2.
     """
 
     cost: ClassVar[float]  # in decode steps: the share of the model's bytes that the layer and the output matrix are
 
-    reach: int | None  # how many earlier positions it sees, if not all
-    head: Callable[[Float32[Array, "batch tokens ..."]], Float32[Array, "batch tokens vocab"]]
+    block: Any
+    head: Callable[[Any], Float32[Array, "batch tokens vocab"]]
 
     def __init__(
-        self,
-        keys: Mapping[str, Any],
-        weights: WeightsAndTables,
-        compute: Compute,
-        main: Model,
-        vocab: int | None = None,
+        self, keys: Mapping[str, Any], weights: Weights, compute: Compute, main: Any, vocab: int | None
     ) -> None:
         """`keys` and `weights` are those of a model of one layer, whose footprint is the head's.
 
-        With `vocab`, `head` scores only the first so many ids, from a copy of those rows of the output matrix.
+        With `vocab`, `head` scores only the first so many ids, from a copy of those rows of `main`'s output matrix.
         """
         raise NotImplementedError
+
+    def join(self, carry: Any, batch: Batch) -> Any:
+        """The block's input."""
+        raise NotImplementedError
+
+    @jax.named_scope("draft")
+    def __call__(self, carry: Any, cache: LayerCache, batch: Batch, experts: Experts) -> tuple[Any, LayerCache]:
+        return self.block(self.join(carry, batch), cache, batch, experts)
 
     def remember(self, carry: Any, cache: LayerCache, batch: Batch) -> LayerCache:
         """The cache that a call would return, without the attention and the experts. It must be on the device."""

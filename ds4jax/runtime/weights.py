@@ -11,6 +11,7 @@ from jaxtyping import Array, Shaped
 
 from converters import ModelFiles
 from ds4jax.experts.link import link_to
+from ds4jax.memory import scratch
 from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Compute, Footprint
 from ds4jax.runtime.tables import DiskTable
@@ -21,7 +22,9 @@ _decode = jax.jit(decode, static_argnums=(1, 2))
 
 def footprint_of(files: ModelFiles, compute: Compute, batch: int, context: int) -> Footprint:
     architecture = ARCHITECTURES[files.architecture]
-    return architecture.footprint(files.config, batch=batch, context=context, dtype=compute.dtype, kv=compute.kv)
+    own = architecture.footprint(files.config, batch=batch, context=context, dtype=compute.dtype, kv=compute.kv)
+    scratch_bytes, widths = scratch.needs(files.architecture, files.config, compute.dtype)
+    return own._replace(scratch_bytes_per_token=scratch_bytes, kernel_widths=widths)
 
 
 def _hollow(shape: tuple[int, ...], dtype: type) -> Any:

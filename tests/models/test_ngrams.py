@@ -33,7 +33,7 @@ def test_lowering_the_position_undoes_tokens_exactly():
     rng, layer = np.random.default_rng(1), ngrams.Ngrams(Weights(), "blk.0", CONFIG, Compute("reference", jnp.float32))
     run = jax.jit(lambda *args: layer(*args))
     tokens, streams = rng.integers(0, 9, (2, TOKENS), np.int32), normal(rng, 2, TOKENS, 2, 6)
-    history = tuple(np.zeros(like.shape, like.dtype) for like in ngrams.state_shapes(CONFIG, 2))
+    history = tuple(np.zeros(like.shape, like.dtype) for like in ngrams.cache_shapes(CONFIG, 2))
     want = np.asarray(run(streams, history, Batch(tokens, np.int32([0, 0]), np.int32([TOKENS, TOKENS])))[0])
 
     def check(history, start, kept, width):

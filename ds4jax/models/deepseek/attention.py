@@ -4,114 +4,100 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Int32
 
 from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute, LayerCache, Weights
-from ds4jax.models.deepseek import compressor
-from ds4jax.models.deepseek.compressor import Compressor
 from ds4jax.models.deepseek.config import INDEXED_RATIO, Config
-from ds4jax.models.layers import Linear, together
+from ds4jax.models.layers import Hidden, Linear, MergedLinear, Projected
 from pallas_kernels.attention import windowed_attention
-from pallas_kernels.caches import SLACK, Normed, Updated, update_caches
+from pallas_kernels.caches import SLACK, Compression, Normed, Updated, update_caches
 from pallas_kernels.indexer import select_rows
-from pallas_kernels.matmul import Partial
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, row_shapes
 
 assert MAX_ROLLBACK < SLACK
 
 
-def _compressor_widths(config: Config, ratio: int) -> dict[str, int]:
-    indexer = {"indexer_compressor": config.index_width} if ratio == INDEXED_RATIO else {}
-    return {"attn_compressor": config.head_width, **indexer} if ratio else {}
+def _compressor_widths(c: Config, ratio: int) -> dict[str, int]:
+    """A compressor pools each complete group of `ratio` tokens into one row."""
+    indexer = {"indexer_compressor": c.index_width} if ratio == INDEXED_RATIO else {}
+    return {"attn_compressor": c.head_width, **indexer} if ratio else {}
 
 
-def state_shapes(
-    config: Config, ratio: int, *, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike | None
-) -> LayerCache:
-    state = LayerCache({"window": jax.ShapeDtypeStruct((batch, config.window + SLACK, config.head_width), dtype)}, {})
-    for name, width in _compressor_widths(config, ratio).items():
-        shapes = compressor.state_shapes(ratio, width, batch=batch, context=context, dtype=kv or dtype)
-        state.recurrent[name], state.kv[name] = shapes
-    return state
+def cache_shapes(c: Config, ratio: int, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike) -> LayerCache:
+    """A compressor has a ring of the latest tokens' values and scores, as far back as a row reaches; and its rows."""
+    cache = LayerCache({"window": jax.ShapeDtypeStruct((batch, c.window + SLACK, c.head_width), dtype)}, {})
+    groups = 2 if ratio == INDEXED_RATIO else 1
+    for name, width in _compressor_widths(c, ratio).items():
+        cache.recurrent[name] = jax.ShapeDtypeStruct((batch, groups * ratio + SLACK, 2 * groups * width), jnp.float32)
+        cache.kv[name] = row_shapes(batch, max(1, context // ratio), width, dtype=kv)
+    return cache
 
 
 class Attention(nnx.Module):
     def __init__(self, weights: Weights, block: str, config: Config, ratio: int, compute: Compute) -> None:
         self.config, self.ratio, self.compute = config, ratio, compute
-        compressors = _compressor_widths(config, ratio)
-        names = ["attn_q_a", "attn_kv", *(f"{name}_{part}" for name in compressors for part in ("kv", "gate"))]
-        if ratio == INDEXED_RATIO:
-            names.append("indexer.proj")
-            self.index_queries = Linear(weights, compute, f"{block}.indexer.attn_q_b", dtype=compute.dtype)
-        self.inputs = Linear(weights, compute, *(f"{block}.{name}" for name in names))
+        self.compressors, indexed = tuple(_compressor_widths(config, ratio)), ratio == INDEXED_RATIO
+        inputs = ["attn_q_a", "attn_kv", *(f"{name}_{part}" for name in self.compressors for part in ("kv", "gate"))]
+        inputs, queries = inputs + ["indexer.proj"] * indexed, ["attn_q_b"] + ["indexer.attn_q_b"] * indexed
+        self.inputs = MergedLinear(Linear(weights, compute, *(f"{block}.{name}" for name in inputs)))
+        self.queries = MergedLinear(*(Linear(weights, compute, f"{block}.{n}", dtype=compute.dtype) for n in queries))
         self.latent_gain = nnx.Param(weights.array(f"{block}.attn_q_a_norm"))
         self.key_gain = nnx.Param(weights.array(f"{block}.attn_kv_a_norm"))
-        self.queries = Linear(weights, compute, f"{block}.attn_q_b", dtype=compute.dtype)
-        self.compressors = nnx.Dict({name: Compressor(weights, f"{block}.{name}") for name in compressors})
+        self.place_biases = nnx.Param([weights.array(f"{block}.{name}_ape") for name in self.compressors])
+        self.row_gains = nnx.Param([weights.array(f"{block}.{name}_norm") for name in self.compressors])
         self.sinks = nnx.Param(weights.array(f"{block}.attn_sinks"))
         self.output_a = Linear(weights, compute, f"{block}.attn_output_a", dtype=compute.dtype)
         self.output_b = Linear(weights, compute, f"{block}.attn_output_b")
 
-    def update(
-        self, x: Float[Array, "batch tokens embed"], state: LayerCache, chunk: Batch
-    ) -> tuple[list[Partial], Updated, LayerCache]:
-        config, positions, backend = self.config, chunk.places, self.compute.backend
-        frequencies, names = config.frequencies(self.ratio), list(_compressor_widths(config, self.ratio))
-
-        latent, key, *projected = together(x, self.inputs)
-        compressions = [
-            self.compressors[name](projected[2 * i], projected[2 * i + 1], state.recurrent[name], state.kv[name])
-            for i, name in enumerate(names)
-        ]
-        normed = Normed(latent, self.latent_gain[...]), Normed(key, self.key_gain[...])
+    def update(self, x: Hidden, cache: LayerCache, batch: Batch) -> tuple[Updated, list[Projected], LayerCache]:
+        """Also returns the weights of the indexer's heads, if there is one."""
+        latent, key, *rest = self.inputs(x)
+        biases, gains, compressions = self.place_biases.get_value(), self.row_gains.get_value(), []
+        for name, bias, gain in zip(self.compressors, biases, gains, strict=True):
+            values, scores, *rest = rest
+            compressions.append(Compression(values, scores, bias, gain, cache.recurrent[name], cache.kv[name]))
         updated = update_caches(
-            *normed, state.recurrent["window"], compressions, positions, chunk.slots,
-            frequencies=frequencies, epsilon=config.epsilon, backend=backend,
+            Normed(latent, self.latent_gain[...]), Normed(key, self.key_gain[...]), cache.recurrent["window"],
+            compressions, batch.places, batch.slots, batch.rope_times,
+            frequencies=self.config.frequencies(self.ratio), epsilon=self.config.epsilon, backend=self.compute.backend,
         )  # fmt: skip
-        state = LayerCache({"window": updated.window}, {})
-        for name, (tail, rows) in zip(names, updated.compressed, strict=True):
-            state.recurrent[name], state.kv[name] = tail, rows
-        return projected, updated, state
+        cache = LayerCache({"window": updated.window}, {})
+        for name, (tail, rows) in zip(self.compressors, updated.compressed, strict=True):
+            cache.recurrent[name], cache.kv[name] = tail, rows
+        return updated, rest, cache
 
     @jax.named_scope("attention")
-    def __call__(
-        self, x: Float[Array, "batch tokens embed"], state: LayerCache, chunk: Batch
-    ) -> tuple[Float32[Array, "batch tokens embed"], LayerCache]:
-        config, positions, backend = self.config, chunk.places, self.compute.backend
-        frequencies, (projected, updated, state) = config.frequencies(self.ratio), self.update(x, state, chunk)
+    def __call__(self, x: Hidden, cache: LayerCache, batch: Batch) -> tuple[Hidden, LayerCache]:
+        c, positions = self.config, batch.places
+        updated, head_weights, cache = self.update(x, cache, batch)
         if self.ratio:
-            rows, counts = state.kv["attn_compressor"], (positions + 1) // self.ratio
+            rows, counts = cache.kv["attn_compressor"], (positions + 1) // self.ratio
         else:
             rows, counts = jnp.zeros_like(updated.window[:, :1]), jnp.zeros_like(positions)
-        if self.ratio == INDEXED_RATIO and rows.shape[1] > config.index_top:
-            queries, index_queries = together(updated.latent, self.queries, self.index_queries)
-            selected = self._select(index_queries, projected[-1], state.kv["indexer_compressor"], counts, chunk)
-            counts = jnp.minimum(counts, config.index_top)
+        if self.ratio == INDEXED_RATIO and rows.shape[1] > c.index_top:
+            queries, index_queries = self.queries(updated.latent)
+            selected = self._select(index_queries, head_weights[0], cache.kv["indexer_compressor"], counts, batch)
+            counts = jnp.minimum(counts, c.index_top)
         else:
-            (queries,), selected = together(updated.latent, self.queries), None
+            (queries,), selected = self.queries(updated.latent, layers=1), None
 
         out = windowed_attention(
-            self._by_head(queries, config.heads), self.sinks[...], updated.keys, positions, rows, counts, selected,
-            updated.key_slots, chunk.slots,
-            window=config.window, frequencies=frequencies, epsilon=config.epsilon, backend=backend,
+            self._by_head(queries, c.heads), self.sinks[...], updated.keys, positions, rows, counts, selected,
+            updated.key_slots, batch.slots, batch.rope_times,
+            window=c.window, frequencies=c.frequencies(self.ratio), epsilon=c.epsilon, backend=self.compute.backend,
         )  # fmt: skip
-        return self.output_b(self.output_a(out.reshape(*positions.shape, -1), groups=config.output_groups)), state
+        return self.output_b(self.output_a(out.reshape(*positions.shape, -1), groups=c.output_groups)), cache
 
-    def _by_head(self, queries: Partial, heads: int) -> Float[Array, "batch tokens heads width"]:
-        return queries.total().astype(self.compute.dtype).reshape(*queries.shape[:2], heads, -1)
+    def _by_head(self, queries: Projected, heads: int) -> Float[Array, "batch tokens heads width"]:
+        return jnp.asarray(queries).astype(self.compute.dtype).reshape(*queries.shape[:2], heads, -1)
 
     @jax.named_scope("indexer")
     def _select(
-        self,
-        queries: Partial,
-        head_weights: Partial,
-        rows: Rows,  # [batch, rows, width]
-        counts: Int32[Array, "batch tokens"],
-        chunk: Batch,
+        self, queries: Projected, weights: Projected, rows: Rows, counts: Int32[Array, "batch tokens"], batch: Batch
     ) -> Int32[Array, "batch tokens top"]:
         """The paper also divides the scores by a constant, which cannot change their order."""
-        config = self.config
+        c, positions = self.config, batch.places if batch.rope_times is None else batch.rope_times
         return select_rows(
-            self._by_head(queries, config.index_heads), chunk.places, head_weights, rows, counts, chunk.slots,
-            top=config.index_top, frequencies=config.frequencies(self.ratio), backend=self.compute.backend,
+            self._by_head(queries, c.index_heads), positions, weights, rows, counts, batch.slots,
+            top=c.index_top, frequencies=c.frequencies(self.ratio), backend=self.compute.backend,
         )  # fmt: skip

@@ -18,11 +18,11 @@ def attend(
     queries: Float[Array, "batch tokens key_heads group width"],
     keys: Rows,  # [slots, capacity, key_heads, width]
     values: Rows,
-    chunk: Batch,
+    batch: Batch,
     dtype: DTypeLike,  # that 8-bit rows are decoded to
 ) -> Float32[Array, "batch tokens key_heads group width"]:
     """Causal, with queries already scaled. The capacity is a multiple of `SPAN`; unused rows may hold anything."""
-    ends = chunk.starts + chunk.lengths
+    ends = batch.starts + batch.lengths
 
     def product(formula: str, a: Array, b: Array) -> Array:
         return jnp.einsum(formula, a.astype(b.dtype), b, precision="highest", preferred_element_type=jnp.float32)
@@ -31,9 +31,9 @@ def attend(
         best, shares_sum, total = softmax
         places = index * SPAN + jnp.arange(SPAN)
         written = (places < ends[:, None])[..., None, None]
-        spans = (read_span(rows, chunk.slots, index * SPAN, SPAN) for rows in (keys, values))
+        spans = (read_span(rows, batch.slots, index * SPAN, SPAN) for rows in (keys, values))
         k, v = (jnp.where(written, decode(span, dtype), 0) for span in spans)
-        seen = (places <= chunk.positions[..., None])[:, :, None, None]
+        seen = (places <= batch.positions[..., None])[:, :, None, None]
         scores = jnp.where(seen, product("bthgw,bshw->bthgs", queries, k), NOTHING)
         new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
         shares, decay = jnp.exp(scores - new_best), jnp.exp(best - new_best)

@@ -13,11 +13,9 @@ from jaxtyping import Array, Float32, Int32
 
 from ds4jax.models.base import Batch, Compute, Experts, Footprint, LayerCache, Model, Routes, Weights, key, read_config
 from ds4jax.models.granite.attention import SPAN, attend
-from ds4jax.models.layers import Linear, RMSNorm, best
+from ds4jax.models.layers import Embedder, Hidden, Linear, RMSNorm, best
 from pallas_kernels.rotary import rotate
 from pallas_kernels.rows import row_shapes, write
-
-Hidden = Float32[Array, "batch tokens embed"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +35,6 @@ class Config:
     logit_divisor: float = key("logit_scale")
 
 
-class Embedder(nnx.Module):
-    def __init__(self, table: Linear, config: Config) -> None:
-        self.table, self.scale = table, config.embedding_scale
-
-    def __call__(self, batch: Batch) -> Hidden:
-        return self.scale * self.table.rows(batch.tokens)
-
-
 class Block(nnx.Module):
     def __init__(self, weights: Weights, config: Config, layer: int, compute: Compute) -> None:
         name, self.config = f"blk.{layer}", config
@@ -55,14 +45,15 @@ class Block(nnx.Module):
         self.router = Linear(weights, compute, f"{name}.ffn_gate_inp")
 
     @jax.named_scope("attention")
-    def attention(self, x: Hidden, state: LayerCache, chunk: Batch) -> tuple[Hidden, LayerCache]:
-        config, width = self.config, self.config.head_width
-        q, k, v = (y.reshape(*x.shape[:2], -1, width) for y in self.inputs.each(x))
+    def attention(self, x: Hidden, cache: LayerCache, batch: Batch) -> tuple[Hidden, LayerCache]:
+        config, width, times = self.config, self.config.head_width, batch.rope_times
+        inputs = jnp.split(self.inputs(x), [config.embed, config.embed + config.key_heads * width], axis=-1)
+        q, k, v = (y.reshape(*x.shape[:2], -1, width) for y in inputs)
         frequencies = tuple(config.rope_base ** (-i / width) for i in range(0, width, 2))
-        q, k = (rotate(y, chunk.positions, frequencies) for y in (q, k))
-        keys, values = (write(rows, chunk.slots, chunk.places, new) for rows, new in zip(state.kv, (k, v), strict=True))
+        q, k = (rotate(y, batch.positions if times is None else times, frequencies) for y in (q, k))
+        keys, values = (write(rows, batch.slots, batch.places, new) for rows, new in zip(cache.kv, (k, v), strict=True))
         q = config.attention_scale * q.reshape(*k.shape[:3], -1, width)
-        out = attend(q, keys, values, chunk, self.inputs.compute.dtype)
+        out = attend(q, keys, values, batch, self.inputs.compute.dtype)
         return self.output(out.reshape(x.shape)), LayerCache((), (keys, values))
 
     @jax.named_scope("router")
@@ -71,11 +62,11 @@ class Block(nnx.Module):
         chosen = best(scores, self.config.active)
         return Routes(chosen, jax.nn.softmax(jnp.take_along_axis(scores, chosen, axis=-1)))
 
-    def __call__(self, h: Hidden, state: LayerCache, chunk: Batch, experts: Experts) -> tuple[Hidden, LayerCache]:
-        y, state = self.attention(self.attention_norm(h), state, chunk)
-        h += self.config.residual_scale * y
+    def __call__(self, carry: Hidden, cache: LayerCache, batch: Batch, experts: Experts) -> tuple[Hidden, LayerCache]:
+        y, cache = self.attention(self.attention_norm(carry), cache, batch)
+        h = carry + self.config.residual_scale * y
         x = self.moe_norm(h)
-        return h + self.config.residual_scale * experts(x, self.route(x, chunk.tokens), math.inf), state
+        return h + self.config.residual_scale * experts(x, self.route(x, batch.tokens), math.inf), cache
 
 
 class Head(nnx.Module):
@@ -84,14 +75,14 @@ class Head(nnx.Module):
         self.output, self.divisor = output, config.logit_divisor
 
     @jax.named_scope("head")
-    def __call__(self, h: Hidden) -> Float32[Array, "batch tokens vocab"]:
-        return self.output(self.norm(h)) / self.divisor
+    def __call__(self, carry: Hidden) -> Float32[Array, "batch tokens vocab"]:
+        return self.output(self.norm(carry)) / self.divisor
 
 
 class GraniteMoe(Model):
     def __init__(self, keys: Mapping[str, Any], weights: Weights, compute: Compute) -> None:
         config, table = read_config(Config, keys), Linear(weights, compute, "token_embd")
-        self.embed = Embedder(table, config)
+        self.embed = Embedder(table, scale=config.embedding_scale)
         self.blocks = nnx.List(Block(weights, config, layer, compute) for layer in range(config.layers))
         self.head = Head(weights, Linear(weights, compute, "output") if "output" in weights else table, config)
 
@@ -101,6 +92,6 @@ class GraniteMoe(Model):
     ) -> Footprint:
         c = read_config(Config, keys)
         cache = row_shapes(batch, math.ceil(context / SPAN) * SPAN, c.key_heads, c.head_width, dtype=kv or dtype)
-        floats = 8 * c.embed + 3 * c.heads * SPAN + 2 * c.active * (c.embed + c.expert_width)
-        state = (LayerCache((), (cache, cache)),) * c.layers
-        return Footprint(state, 4 * floats, (c.embed, c.expert_width), jax.ShapeDtypeStruct((c.embed,), jnp.float32))
+        return Footprint(
+            (LayerCache((), (cache, cache)),) * c.layers, carry=jax.ShapeDtypeStruct((c.embed,), jnp.float32)
+        )

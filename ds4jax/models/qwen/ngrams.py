@@ -9,31 +9,31 @@ from flax import nnx
 from jaxtyping import Array, Float32, Int32, Int64, Shaped
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute, Tokens, WeightsAndTables
-from ds4jax.models.layers import Linear, together
+from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute, Tokens, Weights
+from ds4jax.models.layers import Linear, MergedLinear, Streams
 from ds4jax.models.qwen.config import Config
-from ds4jax.models.qwen.streams import StreamNorm, Streams
+from ds4jax.models.qwen.streams import StreamNorm
 from pallas_kernels.rows import put_slots, take_slots
 
 # Rings of the last tokens, and of the convolution's last inputs: position p has row `p mod size`.
 History = tuple[Int32[Array, "batch earlier"], Float32[Array, "batch kept streams_by_embed"]]
 
 
-def state_shapes(c: Config, batch: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+def cache_shapes(c: Config, batch: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
     earlier, kept = c.ngram_size - 1 + MAX_ROLLBACK, (c.ngram_taps - 1) * c.ngram_size + MAX_ROLLBACK
     tokens = jax.ShapeDtypeStruct((batch, earlier), jnp.int32)
     return tokens, jax.ShapeDtypeStruct((batch, kept, c.streams * c.embed), jnp.float32)
 
 
 def _look_back(
-    ring: Shaped[Array, "batch size *width"], new: Shaped[Array, "batch tokens *width"], chunk: Batch, stride: int
+    ring: Shaped[Array, "batch size *width"], new: Shaped[Array, "batch tokens *width"], batch: Batch, stride: int
 ) -> tuple[list[Shaped[Array, "batch tokens *width"]], Shaped[Array, "batch size *width"]]:
     """Returns each token's row, the one `stride` before it, and so on; and the ring with the real rows in it."""
-    (batch, size), tokens = ring.shape[:2], new.shape[1]
-    sequence, reach = jnp.arange(batch)[:, None], size - MAX_ROLLBACK
-    joined = jnp.concatenate([ring[sequence, (chunk.starts[:, None] + jnp.arange(-reach, 0)) % size], new], axis=1)
-    last = chunk.lengths[:, None] - 1
-    latest = last - (chunk.starts[:, None] + last - jnp.arange(size)) % size  # for each row, the token to go there
+    size, tokens = ring.shape[1], new.shape[1]
+    sequence, reach = jnp.arange(len(ring))[:, None], size - MAX_ROLLBACK
+    joined = jnp.concatenate([ring[sequence, (batch.starts[:, None] + jnp.arange(-reach, 0)) % size], new], axis=1)
+    last = batch.lengths[:, None] - 1
+    latest = last - (batch.starts[:, None] + last - jnp.arange(size)) % size  # for each row, the token to go there
     ring = jnp.where(jnp.expand_dims(latest >= 0, range(2, ring.ndim)), new[sequence, jnp.maximum(latest, 0)], ring)
     return [joined[:, first : first + tokens] for first in range(reach, -1, -stride)], ring
 
@@ -48,9 +48,9 @@ def hashed_rows(c: Config, ngrams: Int32[np.ndarray, "tokens size"]) -> Int64[np
 
 
 class Ngrams(nnx.Module):
-    def __init__(self, weights: WeightsAndTables, block: str, config: Config, compute: Compute) -> None:
+    def __init__(self, weights: Weights, block: str, config: Config, compute: Compute) -> None:
         self.config, self.table = config, weights.table("per_layer_token_embd")
-        self.inputs = Linear(weights, compute, f"{block}.ple_key", f"{block}.ple_value")
+        self.inputs = MergedLinear(Linear(weights, compute, f"{block}.ple_key", f"{block}.ple_value"))
         self.key_norm = StreamNorm(weights, f"{block}.ple_norm_key", config.epsilon)
         self.query_norm = StreamNorm(weights, f"{block}.ple_norm_query", config.epsilon)
         self.convolution_norm = StreamNorm(weights, f"{block}.ple_norm_conv", config.epsilon)
@@ -63,17 +63,17 @@ class Ngrams(nnx.Module):
             self.table.prefetch(ngrams, functools.partial(hashed_rows, self.config))
 
     @jax.named_scope("ngrams")
-    def __call__(self, streams: Streams, history: History, chunk: Batch) -> tuple[Streams, History]:
-        c, shape, own = self.config, chunk.tokens.shape, take_slots(history, chunk.slots)
+    def __call__(self, streams: Streams, history: History, batch: Batch) -> tuple[Streams, History]:
+        c, shape, own = self.config, batch.tokens.shape, take_slots(history, batch.slots)
         # With this xor, the zeros of a fresh ring stand for the end token.
-        tokens, earlier = _look_back(own[0], chunk.tokens ^ c.ngram_end, chunk, 1)
-        ngrams = jnp.where(chunk.valid[..., None], jnp.stack(tokens, -1) ^ c.ngram_end, -1)
+        tokens, earlier = _look_back(own[0], batch.tokens ^ c.ngram_end, batch, 1)
+        ngrams = jnp.where(batch.valid[..., None], jnp.stack(tokens, -1) ^ c.ngram_end, -1)
         rows = self.table.look_up(ngrams, functools.partial(hashed_rows, c), count=len(c.hash_sizes))
 
-        keys, values = (y.total() for y in together(rows.reshape(*shape, -1), self.inputs))
+        keys, values = map(jnp.asarray, self.inputs(rows.reshape(*shape, -1)))
         match = (self.key_norm(keys.reshape(streams.shape)) * self.query_norm(streams)).sum(-1) * c.embed**-0.5
         gates = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
         gated = gates[..., None] * values[:, :, None]
-        inputs, kept = _look_back(own[1], self.convolution_norm(gated).reshape(*shape, -1), chunk, c.ngram_size)
+        inputs, kept = _look_back(own[1], self.convolution_norm(gated).reshape(*shape, -1), batch, c.ngram_size)
         spread = jax.nn.silu(sum(self.taps[:, -1 - i] * x for i, x in enumerate(inputs)))
-        return gated + spread.reshape(streams.shape), put_slots(history, chunk.slots, (earlier, kept))
+        return gated + spread.reshape(streams.shape), put_slots(history, batch.slots, (earlier, kept))
