@@ -60,7 +60,7 @@ class Session:
                 list(self._chunks([]))
                 self._held = 0
                 with contextlib.suppress(StateLost):
-                    logits, self._held = self._runner.feed(self.position, ids), self.position + 1
+                    logits, self._held = self._runner.feed(self.position, ids[0]), self.position + 1
                     return logits
 
     def all_logits(self, tokens: Tokens) -> Iterator[Float32[np.ndarray, "positions vocab"]]:

@@ -106,9 +106,10 @@ class Replay:
     def __call__(self, fixed: Any, carried: Any, inputs: Any) -> tuple[Any, Any]:
         self.wait()
         inputs, buffers, self._buffers = jax.device_put(inputs, self._sharding), self._buffers, None
+        settled = buffers is not None  # a first call allocates much else
         buffers = buffers or _Buffers(_copy(inputs), self._new_outputs(), self._first_placeholder())
         inputs = _copy_into(buffers.inputs, inputs)
-        if self._on_gpu:
+        if self._on_gpu and settled:
             address = buffers.placeholder.unsafe_buffer_pointer()
             self._address, self.moves = address, self.moves + (self._address not in (0, address))
         buffers.placeholder.delete()

@@ -4,7 +4,6 @@ A draft is kept only if it is the very token drawn, so drafts change neither the
 gives. Those that are not kept are undone by leaving the position behind them: see `MAX_ROLLBACK`.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from ds4jax.models.base import Batch, LayerCache
 from ds4jax.runtime import steps
 from ds4jax.runtime.drafters.base import Drafter
 from ds4jax.runtime.drafters.pacing import PATIENCE, PROBE_PERIOD, Costs, Pacing
-from ds4jax.runtime.mailbox import Line
 from ds4jax.runtime.sampler import BARRED, KEY_KIND, Logprobs, SamplingState, key_chain, logprobs_of, sample
 
 NOT_FINITE, MASK_LATE = 1, 2  # faults, after which a sequence's state cannot be used
@@ -186,22 +184,22 @@ def conclude(
 def run_loop(
     fixed: tuple[Any, steps.Pools, Drafter | None],
     carried: tuple[steps.Pools, steps.Caches, Loop],
-    inputs: tuple[Members, Line],
+    inputs: tuple[Members, Any],
     *,
     shape: Shape,
     **manner: Any,
 ) -> tuple[tuple[steps.Pools, steps.Caches, Loop], Int32[Array, ""]]:
     """Takes a step, and more until every sequence has halted, the host says so, or the other width is wanted.
 
-    `manner` is `run_model`'s.
+    The last input is a `Line` or a `FeederLine`. `manner` is `run_model`'s.
     """
     (flat, resident, drafter), (changing, caches, whole), (members, line) = fixed, carried, inputs
-    run_model = functools.partial(steps.run_model, model := flat.module, taps=drafter.taps if drafter else (), **manner)
+    model, manner["taps"] = flat.module, drafter.taps if drafter else ()
 
     def take_step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, number, changing, caches, loop = state
         batch = next_batch(loop.sequences, members, shape.width)
-        carry, taps, pools, caches = run_model(changing or resident, caches, batch)
+        carry, taps, pools, caches = steps.run_model(model, changing or resident, caches, batch, **manner)
         logits = model.head(carry)
         masks, in_time, limit = line.receive(number, (loop.sequences.masked & (batch.lengths > 0)).any(), logits)
         loop, step = conclude(drafter, loop, batch, logits, taps, masks, in_time, shape)

@@ -13,19 +13,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float32
 
 from ds4jax.messages import MAX_TOP_LOGPROBS
 from ds4jax.models.base import LayerCache
+from ds4jax.options import SamplingParams
 from ds4jax.runtime import decode, programs
 from ds4jax.runtime.decode import Loop, Members, Sequences, Shape, Step
 from ds4jax.runtime.drafters.base import Drafter
 from ds4jax.runtime.drafters.pacing import PATIENCE, UNTRIED, assumed_costs
+from ds4jax.runtime.feeder import STOP, Feeder
 from ds4jax.runtime.loading import LoadedModel
 from ds4jax.runtime.mailbox import Mailbox, mask_words
 from ds4jax.runtime.sampler import Logprobs, skip_draws, start_sampling
 from ds4jax.runtime.stage import Call
 from ds4jax.runtime.work import Decode, Start
 from pallas_kernels.mailbox.layout import MAX_MASKS
+
+GREEDY = SamplingParams(temperature=0)
 
 
 class Decoded(NamedTuple):
@@ -75,10 +80,11 @@ class Decoder:
         self._stage = model.pipeline.stages[0] if len(model.pipeline.plans) == 1 else None
         self._wide: set[int] = set()  # the slots that want steps with room for drafts
         self._launch: Future[None] | None = None
+        self._feeder: Feeder | None = None  # if it is the launch's line
         self._queued: collections.deque[Step] = collections.deque()
 
     @property
-    def _on_device(self) -> bool:
+    def on_device(self) -> bool:
         return bool(self._stage and self._stage.whole)
 
     @property
@@ -89,7 +95,7 @@ class Decoder:
     def _program(self, batch: int, wide: bool) -> Program:
         plan, size = self._model.plan, min(self._size, MAX_MASKS // batch)
         costs = assumed_costs(self._model.device.platform, streaming=plan.pool_bytes < plan.expert_bytes)
-        return Program(batch, Shape(size if wide else 1, size, PATIENCE if self._on_device else 1, costs))
+        return Program(batch, Shape(size if wide else 1, size, PATIENCE if self.on_device else 1, costs))
 
     def _new(self, work: Start) -> Sequences:
         vocab, forced = self._model.vocab, -1 if work.forced_acceptance is None else work.forced_acceptance
@@ -122,9 +128,9 @@ class Decoder:
 
     def reset(self) -> None:
         if launch := self._launch:
-            self._mailbox.send(None, last=True)
+            self._feeder.tokens.put(STOP) if self._feeder else self._mailbox.send(None, last=True)
             launch.exception()
-        self._launch = None
+        self._launch = self._feeder = None
         self._queued.clear()
         vars(self).pop("_sequences", None)
 
@@ -160,7 +166,7 @@ class Decoder:
 
     def prepare(self, caches: list[LayerCache], program: Program) -> None:
         """Starts compiling."""
-        if self._stage and self._on_device:
+        if self._stage and self.on_device:
             self._stage.prepare_call(tuple(caches[:-1]), self._call(caches, program, []))
         else:
             batch = _next_batch(self._sequences, self._members(program.batch, []), program.shape.width)
@@ -169,7 +175,7 @@ class Decoder:
     def warm_up(self, caches: list[LayerCache], program: Program) -> None:
         self.start(Start(0, [0], [], 0))
         for _ in range(2 if self._model.device.platform == "gpu" else 1):  # XLA records its launches in the second
-            if self._on_device:
+            if self.on_device:
                 self._run(caches, self._call(caches, program, []))
             else:
                 jax.block_until_ready(self._queue_step(caches, program, [], self._masks(program, Decode([]))))
@@ -177,7 +183,7 @@ class Decoder:
     def step(self, caches: list[LayerCache], work: Decode) -> Decoded:
         batch = 1 if len(work.slots) == 1 else self._slots
         program = self._program(batch, not self._wide.isdisjoint(work.slots))
-        steps = (self._from_device if self._on_device else self._from_host)(caches, program, work)
+        steps = (self._from_device if self.on_device else self._from_host)(caches, program, work)
         rows = {slot: slot % batch for slot in work.slots}
         self._wide = self._wide - rows.keys() | {slot for slot, row in rows.items() if steps[-1].wide[row]}
         return Decoded(steps, rows, bool(self._launch or self._queued))
@@ -198,9 +204,32 @@ class Decoder:
             self._launch = launch.result()
         return steps
 
+    def feed(self, caches: list[LayerCache], position: int, token: int) -> Float32[Array, " vocab"]:
+        """A step of a lone slot, on the device. The loop is left waiting for the next token: see `settle`."""
+        if self._feeder:
+            self._feeder.tokens.put(token)
+        while (logits := self._feeder.logits.get() if self._feeder else None) is None:
+            self.settle()
+            assert self._stage
+            self.start(Start(0, [token] * (position + 1), [], self._model.plan.context, GREEDY, masked=True))
+            options, feeder = {"shape": self._program(1, False).shape, "in_parts": True}, Feeder(self._stage)
+            inputs, loop = (self._members(1, [0]), feeder.line), Loop(self._sequences, caches[-1])
+            launch = self._launcher.submit(self._run, caches, Call(decode.run_loop, options, inputs, None, loop))
+            self._launch, self._feeder = launch, feeder
+            launch.add_done_callback(lambda _, own=feeder: own.logits.put(None))  # type: ignore[misc]
+        if not np.isfinite(logits[0]):
+            self.settle()
+        return jax.device_put(logits, self._model.device)
+
+    def settle(self) -> None:
+        """Ends a loop that waits to be fed, which gives the caches back."""
+        if self._feeder and self._launch:
+            self._feeder.tokens.put(STOP)
+            self._launch = self._feeder = self._launch.result()
+
     def _from_host(self, caches: list[LayerCache], program: Program, work: Decode) -> list[Step]:
         """A GPU is given the next step before this one is read, unless that needs masks."""
-        ahead = self._model.device.platform == "gpu" and not work.masks and not work.last
+        ahead = self._model.runs_ahead and not work.masks and not work.last
         while len(self._queued) <= ahead:
             self._queued.append(self._queue_step(caches, program, work.slots, self._masks(program, work)))
         return [jax.device_get(self._queued.popleft())]

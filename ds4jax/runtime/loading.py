@@ -50,6 +50,7 @@ class LoadedModel:
     def __post_init__(self) -> None:
         self.device, self.vocab = self.peers.home, self.files.config["vocab_size"]
         self.chunks, self.spare_mailboxes = Chunks(self.plan.chunk, self.plan.streaming), list[Mailbox]()
+        self.runs_ahead = self.device.platform == "gpu"  # a step is queued before the last one's tokens are read
         self.warm: dict[Any, set[Any]] = {}  # for each kind of state, the programs that have run
         shapes = footprint_of(self.files, self.compute, 1, PAGE_TOKENS).state
         kind = RamPages if self.plan.kv_resident else Pages

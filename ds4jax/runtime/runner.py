@@ -71,21 +71,20 @@ class ModelRunner:
         shapes = drafter.cache_shapes(self.slots, self.model.plan.context) if drafter else LayerCache((), ())
         return [*caches, blank_cache(shapes, self.model.device)]
 
-    def _forget(self) -> None:
+    def reset(self) -> None:
+        """Stops the decode loop, and frees the state."""
         self._decoder.reset()
         vars(self).pop("caches", None)
 
-    def reset(self) -> None:
-        """Stops the decode loop, and frees the state."""
-        self._forget()
-
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
+    def _working(self, *, feeding: bool = False) -> Iterator[None]:
         """A step consumes the state, so one that does not finish loses it."""
         try:
+            if not feeding:
+                self._decoder.settle()
             yield
         except BaseException:
-            self._forget()
+            self.reset()
             raise
 
     def execute(self, work: Work) -> Any:
@@ -146,10 +145,12 @@ class ModelRunner:
                 for leaf in jax.tree.leaves(carry):
                     leaf.delete()
 
-    def feed(self, position: int, tokens: Sequence[int]) -> Float32[Array, " vocab"]:
-        """A step of slot 0 with one token that the caller chose, or with none. Nothing is drawn, and it does not wait."""
-        with self._working():
-            return only(self.model.pipeline.decode(self.caches, self._batch(0, position, tokens, 1), ())[0])
+    def feed(self, position: int, token: int) -> Float32[Array, " vocab"]:
+        """A step of a lone slot with no drafter, on a token that the caller chose. Nothing is drawn."""
+        with self._working(feeding=True):
+            if self._decoder.on_device:
+                return self._decoder.feed(self.caches, position, token)
+            return only(self.model.pipeline.decode(self.caches, self._batch(0, position, [token], 1), ())[0])
 
     def warm_up(
         self, sizes: Iterable[int], *, decode: bool, logits: bool = False, progress: Progress = lambda done, total: None

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float32
 
+from ds4jax.experts.link import link_to
 from ds4jax.experts.loading import emptied
 from ds4jax.experts.prefetcher import Prefetcher
 from ds4jax.models.base import Batch, Model
@@ -57,6 +58,7 @@ class Stage:
         self.model, self.pools, self.device, self.carry = model, list(pools), device, carry
         self.streaming, self._tables, self._lock = any(pool.cache for pool in pools), tables, threading.Lock()
         self._long_chunk, self._prefetch = long_chunk, prefetch and not all(pool.calls_back for pool in pools)
+        self.link, self.awaited = link_to(device), set[int]()  # by these threads
         self.start_afresh(Checker() if check else None)
 
     def start_afresh(self, checker: Checker | None) -> None:
@@ -96,9 +98,8 @@ class Stage:
     def prepare_call(self, caches: Caches, call: Call) -> Replay:
         """Starts compiling."""
         if (key := self._key(caches, call)) not in self.replays:
-            function = functools.partial(
-                call.function, **call.options, prefetch=self._prefetch, in_parts=bool(self._tables)
-            )
+            manner = {"prefetch": self._prefetch, "in_parts": bool(self._tables)}
+            function = functools.partial(call.function, **manner | call.options)
             example = self._operands(caches, call._replace(inputs=jax.device_put(call.inputs, self.device)))
             options = programs.STEPPING | (programs.OVERLAPPING if self._prefetch else {})
             self.replays[key] = Replay(function, example, options, programs.compilers)
@@ -119,7 +120,7 @@ class Stage:
         self, caches: Caches, batch: Batch, handed: Carry | None, taps: tuple[int, ...], *, decode: bool
     ) -> None:
         """Starts compiling `decode`, or `prefill`."""
-        with self._lock:
+        with self.stepping():
             if decode and self.whole:
                 self.prepare_call(caches, Call(programs.few_tokens, {"taps": taps}, (batch, handed)))
                 return
@@ -168,7 +169,9 @@ class Stage:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """For any use of the pools. Ends by waiting for any callbacks, and raising what went wrong in them."""
+        self.awaited.add(threading.get_ident())
         with self._lock:
+            self.awaited.remove(threading.get_ident())
             try:
                 yield
             finally:

@@ -85,11 +85,10 @@ class SchedulerThread:
         """While there is work, figures that cost a wait for the device are kept up only if they are `watched`."""
         self._experts.watched |= watched
         (running, waiting), ready = self._count(), self._progress == 1
-        replays = [replay for stage in self._model.pipeline.stages.values() for replay in list(stage.replays.values())]
         return dataclasses.replace(
             Status(**vars(self._scheduler.counts)),
             late_compiles=(compiles().programs - self._programs) * ready,
-            buffer_moves=sum(replay.moves for replay in replays),
+            buffer_moves=sum(r.moves for s in self._model.pipeline.stages.values() for r in list(s.replays.values())),
             healthy=ready and self._healthy and not self._stopped,
             running=running,
             waiting=waiting,

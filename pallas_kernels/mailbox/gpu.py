@@ -40,7 +40,7 @@ def receive(address: Array, step: Array, wanted: Array, after: Array, count: int
     def kernel(block: Array, address_gmem: jax.Ref, steps_gmem: jax.Ref, _: jax.Ref, *outputs: jax.Ref) -> None:
         (masks_gmem, flags_gmem), me, box = outputs, simt.thread(), (address_gmem[0], address_gmem[1])
 
-        @pl.when(steps_gmem[0] >= 0)
+        @pl.when((steps_gmem[0] >= 0) & ((block == 0) | (steps_gmem[1] > 0)))  # each read of the host's takes 4 µs
         def _() -> None:
             ready = await_remote(box, steps_gmem[1], layout.PATIENCE_SECONDS)
             limit = load_remote(box, width, jnp.int32(0), 0, volatile=True)[layout.LIMIT]
@@ -53,4 +53,4 @@ def receive(address: Array, step: Array, wanted: Array, after: Array, count: int
                 simt.store(masks_gmem, block, columns, mask)
 
     masks, flags = kernel(address, jnp.stack([step, wanted]), after.reshape(-1, after.shape[-1]))
-    return masks, flags[:, ::2].min(), flags[0, 1]
+    return masks, jnp.where(wanted > 0, flags[:, ::2].min(), flags[0, 0]), flags[0, 1]
