@@ -29,7 +29,8 @@ class Server:
     def __init__(self, model, folder, *flags):
         self._log = folder / "log"
         words = [sys.executable, "-m", "ds4jax", "serve", model, "--port", "0", "--cpu", "--dtype", "float32", *flags]
-        environment = os.environ | {"XDG_STATE_HOME": str(folder), "PYTHONPATH": str(Path(__file__).parents[1])}
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"XDG_STATE_HOME": str(folder), "PYTHONPATH": path}
         environment.pop("DS4JAX_API_KEY", None)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(list(map(str, words)), env=environment, stderr=log, process_group=0)

@@ -19,6 +19,10 @@ class StateLost(Ds4jaxError):
     """A step consumed its state and failed, but would now succeed."""
 
 
+class ProcessLost(Ds4jaxError):
+    """One of the processes that share a model has gone, or can no longer use its device."""
+
+
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(name in str(error) for name in ("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY"))
 
@@ -26,7 +30,7 @@ def is_out_of_memory(error: Exception) -> bool:
 def is_fatal(error: Exception) -> bool:
     """After an illegal access, say, every later use of the device by this process fails."""
     on_device = isinstance(error, jax.errors.JaxRuntimeError) or "CUDA_ERROR" in str(error)
-    return on_device and not is_out_of_memory(error)
+    return isinstance(error, ProcessLost) or (on_device and not is_out_of_memory(error))
 
 
 def _position(wrong: np.ndarray, places: np.ndarray | None) -> str | None:

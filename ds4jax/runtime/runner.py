@@ -187,4 +187,4 @@ class ModelRunner:
             self.execute(work)
 
     def keep_alive(self) -> None:
-        """While there is no work. Only a `Leader` has anything to do."""
+        """While there is no work. Only a `SharedRunner` has anything to do."""

@@ -7,10 +7,13 @@ import os
 import queue
 import socket
 import sys
+import threading
 import time
 import traceback
 import warnings
 from typing import NoReturn
+
+import jax
 
 from converters import Ds4jaxError
 from ds4jax.api.engine import Engine
@@ -21,7 +24,7 @@ from ds4jax.runtime.faults import OUT_OF_MEMORY, is_out_of_memory
 from ds4jax.runtime.loading import load_model
 from ds4jax.runtime.opening import planned
 from ds4jax.runtime.runner import ModelRunner
-from ds4jax.runtime.split.leader import Leader, follow
+from ds4jax.runtime.split.leader import SharedRunner
 from ds4jax.runtime.split.peers import join
 from ds4jax.scheduler.grammar import Grammars
 from ds4jax.scheduler.metrics import compiles
@@ -47,6 +50,7 @@ class Worker:
             self._work(engine := self._load(load), load)
             if profile := load.options.get("expert_profile"):
                 engine.save_expert_profile(profile)
+            jax.distributed.shutdown()  # or the first process to exit would look to any others like a crash
         except Exception as error:
             if not isinstance(error, Ds4jaxError | OSError) and not is_out_of_memory(error):
                 traceback.print_exc()
@@ -63,6 +67,12 @@ class Worker:
     def _fail(self, error: Exception) -> NoReturn:
         text = str(error) if isinstance(error, OSError) else error_text(error)
         self._leave(Failed(OUT_OF_MEMORY if is_out_of_memory(error) else text))
+
+    def _leave_when_closed(self) -> NoReturn:
+        """For one that follows, and so has nothing to write. The others then wait for a process to take its place."""
+        while not isinstance(self._inbox.get(), Close):
+            pass
+        self._leave(Close())
 
     def _on_fatal(self, error: Exception) -> NoReturn:
         os.write(self._stacks, "".join(["The error came from:\n", *traceback.format_tb(error.__traceback__)]).encode())
@@ -94,12 +104,13 @@ class Worker:
     def _work(self, engine: Engine, load: Load) -> None:
         """Until it is closed, and the snapshots are on disk."""
         model, start, follows = engine.loaded, time.perf_counter(), load.cluster.get("process_id")
-        kind = ModelRunner if model.peers.alone or follows else Leader
+        kind = ModelRunner if model.peers.alone else SharedRunner
         runner = kind(model, model.plan.parallel, DraftOptions(**load.drafts))
-        if follows:
+        if follows and isinstance(runner, SharedRunner):
+            threading.Thread(target=self._leave_when_closed, daemon=True).start()
             runner.warm_up_all(lambda done, total: None)
             self._channel.send(Ready(model.digest, str(engine)))
-            return follow(runner)
+            return runner.follow()
         grammars, tiers, ready = Grammars(engine.tokenizer, engine.chat.calls), None, False
         scheduler = SchedulerThread(
             runner, grammars, queue=sys.maxsize, cache=load.cache, warms_up=True, on_fatal=self._on_fatal
@@ -117,7 +128,7 @@ class Worker:
                         say(f"ready after {time.perf_counter() - start:.1f} s of compiling")
                         self._channel.send(Ready(model.digest, str(engine)))
                 self._channel.send(Shown(status, computing, None if tiers is shown else list(map(bytes, tiers))))
-        if isinstance(runner, Leader):
+        if isinstance(runner, SharedRunner):
             runner.dismiss()
 
     def _obey(self, scheduler: SchedulerThread) -> bool:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import jax
 import msgspec
 
 from converters import Ds4jaxError
 from ds4jax.messages import Message
+from ds4jax.runtime.faults import ProcessLost
 from ds4jax.runtime.runner import ModelRunner, Progress
+from ds4jax.runtime.split.peers import PIECE_BYTES
 from ds4jax.runtime.work import Work
 
 
@@ -18,7 +21,9 @@ class _Order(Message, frozen=True):
     last: bool = False
 
 
-class Leader(ModelRunner):
+class SharedRunner(ModelRunner):
+    """One in each process. The first is given the work, and the others `follow`."""
+
     _leading = False  # from the end of the warm-up, which every process does by itself
 
     def _order(self, order: _Order) -> None:
@@ -27,7 +32,9 @@ class Leader(ModelRunner):
 
     def warm_up_all(self, progress: Progress) -> None:
         super().warm_up_all(progress)
-        self._leading = True
+        for size in PIECE_BYTES:
+            self.model.peers.gather_bytes(bytes(size))
+        self._leading = jax.process_index() == 0
 
     def execute(self, work: Work) -> Any:
         self._order(_Order(work))
@@ -43,15 +50,14 @@ class Leader(ModelRunner):
     def dismiss(self) -> None:
         self._order(_Order(last=True))
 
-
-def follow(runner: ModelRunner) -> None:
-    """Until the leader dismisses it. An error in a work is the leader's to deal with, since it gets it too."""
-    while not (order := msgspec.msgpack.decode(runner.model.peers.gather_bytes()[0], type=_Order)).last:
-        if order.reset:
-            runner.reset()
-        elif order.work:
+    def follow(self) -> None:
+        """Until it is dismissed. An error in a work is the first process's to deal with, since it gets it too."""
+        while not (order := msgspec.msgpack.decode(self.model.peers.gather_bytes()[0], type=_Order)).last:
             try:
-                runner.execute(order.work)
+                if order.work:
+                    self.execute(order.work)
+                elif order.reset:
+                    self.reset()
             except Ds4jaxError as error:
-                if is_fatal(error):
+                if isinstance(error, ProcessLost):
                     raise

@@ -19,16 +19,28 @@ from jaxtyping import Array
 from converters import Ds4jaxError
 from ds4jax.console import say
 from ds4jax.memory.machine import is_local
+from ds4jax.messages import error_text
 from ds4jax.options import ClusterOptions
 from ds4jax.runtime import programs
-from ds4jax.runtime.faults import StateLost
+from ds4jax.runtime.faults import ProcessLost, StateLost, is_fatal
 
 _ACROSS = PartitionSpec("process")
-_DATA, _FAILED, _STATE_LOST = range(3)
+PIECE_BYTES = 1 << 10, 1 << 16, 1 << 22  # few sizes, so few programs
 
 _gather = functools.partial(lax.all_gather, axis_name="process", tiled=True)
 _pass_on = functools.partial(lax.ppermute, axis_name="process", perm=[(0, 1)])
 _add = functools.partial(lax.psum, axis_name="process")
+
+
+class _Agreed(Ds4jaxError):
+    """Every process is raising it."""
+
+
+class _AgreedStateLost(_Agreed, StateLost):
+    pass
+
+
+_ERRORS = None, _Agreed, _AgreedStateLost, ProcessLost  # that a process's word may stand for
 
 
 def join(cluster: ClusterOptions) -> None:
@@ -68,22 +80,24 @@ class Peers:
         return next(filter(is_local, self._homes))
 
     def _rows(self, own: np.ndarray) -> np.ndarray:
-        return np.asarray(_collective(_gather, jax.device_put(own[None], self.home), self._homes))
+        try:
+            return np.asarray(_collective(_gather, jax.device_put(own[None], self.home), self._homes))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise ProcessLost(f"the other processes cannot be reached: {error_text(error)}") from error
 
-    def _exchange(self, kind: int, data: bytes) -> list[tuple[int, bytes]]:
-        kinds, sizes = self._rows(np.array([kind, len(data)], np.int32)).T.tolist()
-        if not any(sizes):
-            return [(kind, b"") for kind in kinds]
-        width = max(1024, 1 << (max(sizes) - 1).bit_length())  # few sizes, so few programs
-        rows = self._rows(np.frombuffer(data.ljust(width), np.uint8))
-        return [(kind, row[:size].tobytes()) for kind, size, row in zip(kinds, sizes, rows, strict=True)]
-
-    def gather_bytes(self, data: bytes = b"") -> list[bytes]:
-        """Every process's, in order. Raises if one of them has failed."""
-        words = [(_DATA, data)] if self.alone else self._exchange(_DATA, data)
-        if error := _first_error(words):
-            raise error
-        return [data for _, data in words]
+    def gather_bytes(self, data: bytes = b"", error: type[Ds4jaxError] | None = None) -> list[bytes]:
+        """Every process's, in order. If one of them gives an `error`, all raise that, with its data as the text."""
+        if self.alone:
+            return [data]
+        kinds, sizes = self._rows(np.array([_ERRORS.index(error), len(data)], np.int32)).T.tolist()
+        width = next((width for width in PIECE_BYTES if width >= max(sizes)), PIECE_BYTES[-1])
+        pieces = (data[start : start + width].ljust(width) for start in range(0, max(sizes), width))
+        rows = [self._rows(np.frombuffer(piece, np.uint8)) for piece in pieces]
+        words = [b"".join(row[process].data for row in rows)[:size] for process, size in enumerate(sizes)]
+        for process, kind in enumerate(kinds):
+            if error := _ERRORS[kind]:
+                raise error(f"in process {process}: {words[process].decode()}")
+        return words
 
     def gather(self, value: Any) -> list[Any]:
         """Likewise, for what MessagePack can hold."""
@@ -95,11 +109,11 @@ class Peers:
         try:
             yield
         except Exception as error:
-            if self.alone or isinstance(error, _Agreed):
+            if self.alone or isinstance(error, _Agreed | ProcessLost):
                 raise
-            kind = _STATE_LOST if isinstance(error, StateLost) else _FAILED
+            kind = _AgreedStateLost if isinstance(error, StateLost) else ProcessLost if is_fatal(error) else _Agreed
             text = str(error) if isinstance(error, Ds4jaxError) else f"{type(error).__name__}: {error}"
-            raise _first_error(self._exchange(kind, text.encode(errors="replace"))) or error from error
+            self.gather_bytes(text.encode(errors="replace"), kind)
         self.gather_bytes()
 
     def hand(self, arrays: Any, like: Any, source: jax.Device, target: jax.Device) -> Any:
@@ -119,18 +133,3 @@ class Peers:
         own = jnp.zeros(shape, jnp.float32, device=self.home) if array is None else array
         self.gather_bytes()
         return _collective(_add, own, self._homes)
-
-
-class _Agreed(Ds4jaxError):
-    """Every process is raising it."""
-
-
-class _AgreedStateLost(_Agreed, StateLost):
-    pass
-
-
-def _first_error(words: list[tuple[int, bytes]]) -> _Agreed | None:
-    for process, (kind, text) in enumerate(words):
-        if kind != _DATA:
-            return (_AgreedStateLost if kind == _STATE_LOST else _Agreed)(f"in process {process}: {text.decode()}")
-    return None

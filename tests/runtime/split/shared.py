@@ -1,6 +1,9 @@
 import collections
 import contextlib
 import gc
+import os
+import socket
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -20,7 +23,7 @@ def load(model, **options):
 @contextlib.contextmanager
 def programs_for_any_device():
     """JAX's cache gives one GPU what was compiled for another. This has it do so for CPU devices."""
-    hash_options = cache_key._hash_serialized_compile_options
+    hash_options = vars(cache_key)["_hash_serialized_compile_options"]
     with mock.patch.multiple(
         cache_key,
         _hash_accelerator_config=lambda *_: None,
@@ -28,6 +31,15 @@ def programs_for_any_device():
     ):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         yield
+
+
+def on_loopback():
+    """A coordinator's address, and an environment in which nothing listens on any other interface."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    settings = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    settings |= {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    return address, settings | {"PYTHONPATH": str(Path(__file__).with_name("loopback"))}
 
 
 def held_bytes():
