@@ -90,7 +90,7 @@ def softmax(x):
 
 
 def rope(x, position):
-    turned = (x[..., :2] + 1j * x[..., 2:4]) * np.exp(1j * position * 1e3 ** -np.array([0, 0.5]))
+    turned = (x[..., :2] + 1j * x[..., 2:4]) * np.exp(1j * np.resize(position, 2) * 1e3 ** -np.array([0, 0.5]))
     return np.concatenate([turned.real, turned.imag, x[..., 4:]], -1)
 
 
@@ -123,15 +123,16 @@ def _delta_net(w, x, past, memory):
     return w["ssm_out"] @ (rms(out, w["ssm_norm"]).ravel() * sigmoid(w["attn_gate"] @ x))
 
 
-def _attention(w, x, past):
+def _attention(w, x, past, positions=range(1024)):
+    """Of a position with three axes, the two pairs take the first two."""
     t, (q, gate) = len(past), (w["attn_q"] @ x).reshape(4, 2, 8).swapaxes(0, 1)
-    key = rope(rms((w["attn_k"] @ x).reshape(2, 8), w["attn_k_norm"]), t)
+    key = rope(rms((w["attn_k"] @ x).reshape(2, 8), w["attn_k_norm"]), positions[t])
     past.append((key, (w["attn_v"] @ x).reshape(2, 8), w["indexer.k_proj"] @ x))
     keys, values, raw = map(np.array, zip(*past, strict=True))
-    asking, n = rope(rms((w["indexer.q_proj"] @ x).reshape(8, 8), w["indexer.q_norm"]), t), (t + 1) // 4
-    pooled = [rope(rms(raw[4 * b : 4 * b + 4].mean(0), w["indexer.k_norm"]), 4 * b) for b in range(n)]
+    asking, n = rope(rms((w["indexer.q_proj"] @ x).reshape(8, 8), w["indexer.q_norm"]), positions[t]), (t + 1) // 4
+    pooled = [rope(rms(raw[4 * b : 4 * b + 4].mean(0), w["indexer.k_norm"]), positions[4 * b]) for b in range(n)]
     best = sorted(range(n), key=lambda b: -np.maximum(asking @ pooled[b], 0).sum())[:3]
-    seen, q = [s for s in range(t + 1) if s // 4 in (*best, n)], rope(rms(q, w["attn_q_norm"]), t)
+    seen, q = [s for s in range(t + 1) if s // 4 in (*best, n)], rope(rms(q, w["attn_q_norm"]), positions[t])
     out = np.array([softmax(keys[seen, h // 2] @ q[h] / 8**0.5) @ values[seen, h // 2] for h in range(4)])
     return w["attn_output"] @ (out * sigmoid(gate)).ravel()
 
@@ -163,31 +164,31 @@ def _within(weights, prefix):
     return {name.removeprefix(prefix): values.astype(float) for name, values in weights.items()}
 
 
-def _streams(tokens):
+def _streams(tokens, positions=range(1024), embeddings=None):
     delta, sparse = (_within(qwen_weights(), f"blk.{layer}.") for layer in (0, 1))
     normed, mixed, cache, memory = [], [], [], np.zeros((4, 8, 8))
     for t, token in enumerate(tokens):
-        streams = np.tile(delta["token_embd"][token], (2, 1))
+        streams = np.tile((embeddings or {}).get(t, delta["token_embd"][token]), (2, 1))
         streams += _ngrams(delta, streams, tokens[: t + 1], normed)
         streams = _layer(delta, streams, lambda x: _delta_net(delta, x, mixed, memory))
-        yield _layer(sparse, streams, lambda x: _attention(sparse, x, cache))
+        yield _layer(sparse, streams, lambda x: _attention(sparse, x, cache, positions))
 
 
-def qwen_logits(tokens):
-    """In float64, a token at a time."""
+def qwen_logits(tokens, **given):
+    """In float64, a token at a time. It may be given `positions`, and `embeddings` by index."""
     w = qwen_weights()
-    return np.array([w["output"] @ _mix(w, "output_hc", streams)[0] for streams in _streams(tokens)])
+    return np.array([w["output"] @ _mix(w, "output_hc", streams)[0] for streams in _streams(tokens, **given)])
 
 
 def qwen_draft_logits(tokens, count):
-    """Of so many greedy drafts after these tokens."""
+    """Of so many greedy drafts after these tokens. The head meets the first token with streams of zeros."""
     w, cache, logits = _within(qwen_weights() | qwen_draft_weights(), "blk.2."), [], []
 
     def advance(streams, token):
         e, h = rms(w["token_embd"][token], w["nextn.enorm"]), rms(streams.ravel(), w["nextn.hnorm"]).reshape(2, 32)
         return _layer(w, np.hstack([[e, e], h]) @ w["nextn.eh_proj"].T, lambda x: _attention(w, x, cache))
 
-    *_, streams = map(advance, _streams(tokens[:-1]), tokens[1:])
+    *_, streams = map(advance, [np.zeros((2, 32)), *_streams(tokens[:-1])], tokens)
     for _ in range(count):
         logits.append(w["output"] @ _mix(w, "nextn.hc_head", streams)[0])
         streams = advance(streams, logits[-1].argmax())

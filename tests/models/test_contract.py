@@ -12,14 +12,14 @@ from benchmarks.synthetic import SHAPES, write_draft
 from converters import open_model
 from converters.draft import open_draft
 from ds4jax.models import ARCHITECTURES, DRAFT_HEADS
-from ds4jax.models.base import Batch, Compute
-from ds4jax.runtime.weights import FileWeights
+from ds4jax.models.base import Batch, Compute, Embeddings
+from ds4jax.runtime.weights import FileWeights, footprint_of
 from tests.kernel_cases import in_slots, out_of_slots
 from tests.model_files import in_float32, write_deepseek, write_granite
 from tests.qwen_files import qwen_draft_weights, write_qwen, write_weights
 
 DEEPSEEK = {"layers": 1, "hash_layers": 0, "lead_ratio": 4, "window": 8, "index_top_k": 2, "experts": 6}
-COMPUTE = Compute("reference", jnp.float32, "int8")
+COMPUTE = Compute("reference", jnp.float32)
 WIDTH, VOCAB = 9, 100  # a step that is longer than the rings' slack; and the ids that a head scores
 unoptimised = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
 
@@ -41,11 +41,9 @@ def load(tmp_path_factory):
         def build(kind, files, *more):
             stack.callback(files.close)
             module = kind(files.config, FileWeights(files, jax.devices()[0], lambda _: None), COMPUTE, *more)
-            options = {"batch": 3, "context": 32, "dtype": COMPUTE.dtype, "kv": COMPUTE.kv}
-            shapes = ARCHITECTURES[files.architecture].footprint(files.config, **options).state
-            return module, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+            return module, files
 
-        def load(name):
+        def load(name, kv="int8"):
             if name not in loaded:
                 path, draft = write_files(name, tmp_path_factory.mktemp(name))
                 files = open_model(path)
@@ -53,7 +51,9 @@ def load(tmp_path_factory):
                 if draft:
                     kind = DRAFT_HEADS[files.architecture]
                     loaded[f"{name} head"] = build(kind, open_draft(draft, files), model, VOCAB)
-            return loaded[name]
+            module, files = loaded[name]
+            shapes = footprint_of(files, dataclasses.replace(COMPUTE, kv=kv), 3, 32).state
+            return module, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
         loaded = {}
         yield load
@@ -94,6 +94,32 @@ def test_sequences_keep_to_their_slots(load, name):
         want, caches = run(model, caches, batch)
         got, spread = run(model, spread, batch._replace(slots=slots))
         assert_same((got[batch.valid], out_of_slots(spread)), (want[batch.valid], caches))
+
+
+@pytest.mark.parametrize("name", ["deepseek", "qwen", "granite"])
+def test_given_embeddings_stand_in_for_the_tables_rows(load, name):
+    (model, _), (batch, other, _) = load(name), batches()
+    given, rows = batch.tokens % 2 == 0, model.embed.table.matrices[0].take(other.tokens)
+    got = model.embed(batch._replace(embeddings=Embeddings(np.where(given[..., None], rows, np.nan), given)))
+    assert_same(got, model.embed(batch._replace(tokens=np.where(given, other.tokens, batch.tokens))))
+
+
+@pytest.mark.parametrize("name", ["deepseek", "qwen", "granite"])
+def test_only_the_distances_between_rope_positions_count(load, name):
+    """So each use of a position must take it from the batch. A model with one axis reads only the first."""
+
+    def outputs(place):
+        caches, carries = load(name, kv=None)[1], []
+        for batch in batches():
+            positions = place(np.asarray(batch.positions))[..., None] * ([1, 1, 1] if name == "qwen" else [1, 3, 0])
+            carry, caches = run(load(name)[0], caches, batch._replace(rope_positions=positions.astype(np.int32)))
+            carries.append(carry[batch.valid])
+        return np.concatenate(carries)
+
+    plain = outputs(lambda positions: positions)
+    # Angles of up to 60 are rounded by 4e-6, and scores of about 10 are then off by ten times that.
+    np.testing.assert_allclose(outputs(lambda p: p + np.c_[[7, 30, 41]]), plain, atol=1e-4 * plain.std(), rtol=0)
+    assert np.abs(outputs(lambda positions: 2 * positions) - plain).max() > 0.01 * plain.std()
 
 
 @pytest.mark.parametrize("name", ["deepseek", "qwen"])

@@ -9,7 +9,7 @@ import ds4jax
 from tests.kernel_cases import ON_GPU
 
 FIXTURE = Path(__file__).parents[3] / "shared" / "fixtures" / "deepseek-v4"
-pytestmark = pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent")]
 
 
 DTYPES = ("float32", "bfloat16") if ON_GPU else ("float32",)  # bfloat16 is a GPU's default, and runs its kernels
@@ -43,7 +43,7 @@ def prepare(dtype, expert_cache):
 
 def test_one_prefill(setup):
     engine, tokens, check = setup
-    list(engine.session()._all_logits(tokens[::-1]))  # what an earlier sequence leaves behind must not matter
+    list(engine.session().all_logits(tokens[::-1]))  # what an earlier sequence leaves behind must not matter
     check(engine.logits(tokens))
 
 
@@ -69,7 +69,7 @@ def test_chunks(setup, monkeypatch):
         monkeypatch.setattr("ds4jax.runtime.chunks.CHUNK_SIZES", ())
     engine, tokens, check = setup
     session, parts = engine.session(), np.split(tokens, [1, 3, 4, 35, 127, 128, 130, 258, 383])
-    check(np.concatenate([logits for part in parts for logits in session._all_logits(part)]))
+    check(np.concatenate([logits for part in parts for logits in session.all_logits(part)]))
 
 
 def test_token_by_token(setup):

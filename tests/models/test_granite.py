@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import ds4jax
-from ds4jax.chat.opening import open_replies
 from ds4jax.text import read_text
-from tests.server.scripted import CHAT, Server
+from tests.serving import Server
 
 FOLDER = Path(__file__).parents[1] / "reference"
 REFERENCE = json.loads((FOLDER / "granite.json").read_text("utf-8"))
@@ -29,6 +28,7 @@ def perplexity(engine):
     return value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", REFERENCE["chats"], ids=lambda chat: chat["name"])
 def test_greedy_tokens(engine, chat):
     answer = engine.generate(chat["messages"], max_tokens=len(chat["greedy_ids"]), temperature=0)
@@ -37,16 +37,20 @@ def test_greedy_tokens(engine, chat):
     assert (answer.prompt_tokens, answer.tokens) == (chat["prompt_ids"], chat["greedy_ids"])
 
 
-def test_a_tool_round_trip_through_the_server(engine):
+@pytest.mark.slow
+def test_a_tool_round_trip_through_the_server(tmp_path):
     def ask():
-        reply = server.ask(CHAT, {"messages": messages, "tools": tools, "temperature": 0}, timeout=300).json
+        with server.ask("/v1/chat/completions", {"messages": messages, "tools": tools, "temperature": 0}) as response:
+            reply = json.load(response)
         messages.append(reply["choices"][0]["message"])
         return reply["usage"]
 
     schema = {"type": "object", "properties": {"city": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema}}]
     messages = [{"role": "system", "content": "Use tools."}, {"role": "user", "content": "Weather in Oslo?"}]
-    with open_replies(engine) as real, contextlib.closing(Server(real)) as server:
+    flags = "--ctx", 512, "--prefill-chunk", 32, "--parallel", 1
+    with contextlib.closing(Server(REFERENCE["model"], tmp_path, *flags)) as server:
+        server.wait()
         first, (call,) = ask(), messages[-1]["tool_calls"]
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": '{"temperature": "17 C"}'})
         second = ask()
@@ -56,16 +60,19 @@ def test_a_tool_round_trip_through_the_server(engine):
     assert second["prompt_tokens_details"]["cached_tokens"] == first["total_tokens"]
 
 
+@pytest.mark.slow
 def test_first_logits(engine):
     chat = REFERENCE["chats"][0]
     logits = np.asarray(engine.session().prefill(chat["prompt_ids"]))
     np.testing.assert_allclose(logits[chat["top_ids"]], chat["top_logits"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_perplexity(engine):
     assert perplexity(engine) == pytest.approx(REFERENCE["perplexity"]["value"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_q8_0_moves_perplexity_by_under_one_percent(tmp_path):
     try:
         ds4jax.convert(REFERENCE["model"], tmp_path / "q8", quantize="q8_0")
@@ -79,7 +86,7 @@ def test_q8_0_moves_perplexity_by_under_one_percent(tmp_path):
 def test_bfloat16_on_this_machines_kernels_follows_float32(tiny_granite, tiny_engine, expert_cache):
     tokens = np.random.default_rng(0).integers(1, 320, 50)
     session = ds4jax.load(tiny_granite, context=128, dtype="bfloat16", expert_cache=expert_cache).session()
-    got = np.vstack([*session._all_logits(tokens[:40]), *(session.decode(token) for token in tokens[40:])])
+    got = np.vstack([*session.all_logits(tokens[:40]), *(session.decode(token) for token in tokens[40:])])
     want = tiny_engine.logits(tokens)
     # Bfloat16 rounds by 0.2% at each of some ten products. The median leaves out tokens whose experts flip.
     error = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)

@@ -16,7 +16,7 @@ def size_bytes(tree):
 def test_granite_follows_float32_whatever_unused_rows_hold(tiny_granite, tiny_engine):
     engine = ds4jax.load(tiny_granite, context=128, dtype="float32", kv="int8")
     tokens, step, state = np.random.default_rng(0).integers(1, 320, 40), jax.jit(ds4jax.step), engine.new_state()
-    assert size_bytes(state.layers) == engine._plan.state_bytes == tiny_engine._plan.state_bytes * 34 // 128
+    assert size_bytes(state.layers) == engine.loaded.plan.state_bytes == tiny_engine.loaded.plan.state_bytes * 34 // 128
     poisoned = jax.tree.map(lambda x: jnp.full_like(x, -1 if x.dtype == jnp.int32 else np.nan), state.layers)
     state, got = state._replace(layers=poisoned), []
     for part in tokens.reshape(-1, 1, 4):

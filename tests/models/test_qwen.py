@@ -1,18 +1,25 @@
 import contextlib
+import dataclasses
 import os
 import threading
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import ds4jax
 from converters import Ds4jaxError, open_model
-from ds4jax.runtime.drafters.head import HeadDrafter
-from ds4jax.runtime.drafters.lookup import LookupDrafter
-from ds4jax.options import SamplingParams
+from converters.stored import StoredTensor
+from ds4jax.messages import Request, Token
+from ds4jax.models.base import Batch
+from ds4jax.options import DraftOptions, SamplingParams
+from ds4jax.runtime.drafters.head import Head
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.scheduler.prefix_cache import PrefixCache
 from ds4jax.scheduler.scheduler import Scheduler
 from pallas_kernels.delta.rule import SPAN, delta_rule
+from tests.models.running import answers, read_prompt
 from tests.qwen_files import (
     END,
     load_unoptimised,
@@ -24,12 +31,9 @@ from tests.qwen_files import (
     write_weights,
 )
 from tests.reliability.subjects import quick_convert
-from tests.runtime.drafters.conftest import oracle  # noqa: F401
-from tests.scheduler.test_scheduler import Client
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 TOKENS[5] = TOKENS[31] = TOKENS[32] = TOKENS[269] = END
-PROMPT = "The quick brown fox jumps over the lazy dog."
 
 
 @pytest.fixture(scope="module")
@@ -57,16 +61,26 @@ def close(got, want):
 
 
 @pytest.fixture
-def reads(engine, monkeypatch):
-    """The number of tokens in each read of the table, and whether it was made ahead."""
-    table, seen = engine._runner._tables[0], []
+def reads(monkeypatch):
+    """The number of tokens in each read of the table, of which each has four rows; and whether it was made ahead."""
+    seen, real = [], StoredTensor.read_scattered
 
-    def read(keys, rows_of, real=table._read):
-        seen.append((len(keys), threading.current_thread().name.startswith("ds4jax-table")))
-        return real(keys, rows_of)
+    def read(table, rows):
+        seen.append((len(rows) // 4, threading.current_thread().name.startswith("ds4jax-table")))
+        return real(table, rows)
 
-    monkeypatch.setattr(table, "_read", read)
+    monkeypatch.setattr(StoredTensor, "read_scattered", read)
     return seen
+
+
+def greedy(scheduler, count, *prompts):
+    """Checks each answer against the plain logits, and returns its sequence."""
+    requests = [Request(prompt, count, sampling=SamplingParams(temperature=0)) for prompt in prompts]
+    results = answers(scheduler, *requests)
+    for prompt, (_, reports) in zip(prompts, results, strict=True):
+        tokens = [report.token for report in reports if isinstance(report, Token)]
+        assert tokens == qwen_logits(prompt + tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist()
+    return [sequence for sequence, _ in results]
 
 
 def test_prefill_gives_the_plain_logits_with_later_chunks_read_ahead(engine, want, reads):
@@ -75,7 +89,7 @@ def test_prefill_gives_the_plain_logits_with_later_chunks_read_ahead(engine, wan
 
 
 def test_a_wrong_forecast_changes_nothing(engine, want):
-    engine._runner.prefetch(TOKENS[:9], TOKENS[10:19])
+    engine.model.prefetch(TOKENS[:9], TOKENS[10:19])
     (session := engine.session()).prefill(TOKENS[:9])
     close(session.prefill(TOKENS[9:18]), want[17])
 
@@ -88,28 +102,35 @@ def test_a_saved_session_goes_on(engine, want, tmp_path):
     close([session.decode(token) for token in TOKENS[270:]], want[270:])
 
 
+@pytest.mark.slow
+def test_an_image_has_embeddings_and_positions_of_its_own(engine):
+    """Its 5 × 4 tokens start and end inside blocks. So do the parts, of which one starts just after the image."""
+    image, rng = range(9, 29), np.random.default_rng(0)
+    grid = [(9, 9 + j // 4, 9 + j % 4) for j in range(20)]
+    positions = np.array([*((p,) * 3 for p in range(9)), *grid, *((p,) * 3 for p in range(14, 45))])
+    embeddings = np.full((60, 32), np.nan)
+    embeddings[image] = rng.normal(size=(20, 32))
+    want = qwen_logits(TOKENS[:60], positions=positions, embeddings={t: embeddings[t] for t in image})
+    close(read_prompt(engine, TOKENS[:60], [14, 15, 23, 29, 30, 45], positions, embeddings, 16), want)
+
+
+@pytest.mark.slow
 def test_a_batch_ignores_padding_and_unwritten_rows(engine, want):
-    state, ends, runner = engine.new_state(2), np.zeros(2, int), engine._runner
-    poisoned = (layer._replace(kv=jax.tree.map(lambda x: x * np.nan, layer.kv)) for layer in state.layers)
-    state = state._replace(layers=tuple(poisoned))
+    caches = [cache._replace(kv=jax.tree.map(lambda x: x * np.nan, cache.kv)) for cache in engine.new_state(2).layers]
+    ends = np.zeros(2, np.int32)
     for lengths in np.array([[1, 0]] * 3 + [[1, 1]] * 20 + [[0, 1], [0, 0], [1, 1]], np.int32):
         tokens = np.where(lengths, np.take(TOKENS, ends), 7).astype(np.int32)[:, None]
-        logits, state = runner.decode(state, tokens, lengths)
-        close(np.asarray(logits)[lengths > 0], want[ends[lengths > 0]])
-        ends += lengths
+        logits, _ = engine.loaded.pipeline.decode(caches, Batch(tokens, ends, lengths), ())
+        close(np.asarray(logits)[lengths > 0, 0], want[ends[lengths > 0]])
+        ends = ends + lengths
 
 
+@pytest.mark.slow
 def test_two_are_served_together_and_a_prefix_is_reused(engine, reads):
-    def check(client, prompt):
-        assert client.tokens == qwen_logits(prompt + client.tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist()
-
-    greedy, prompts = SamplingParams(temperature=0), [TOKENS[:41], TOKENS[100:110]]
-    with contextlib.closing(Scheduler(engine, queue=2, ram_bytes=1 << 24, folder=None, disk_bytes=0)) as scheduler:
-        clients = [Client(scheduler, prompt, 12, greedy) for prompt in prompts]
-        for client, prompt in zip(clients, prompts, strict=True):
-            check(client, prompt)
-        check(later := Client(scheduler, prompt := TOKENS[:50], 4, greedy), prompt)
-        assert later.cached == 40
+    runner = ModelRunner(engine.loaded, 2)
+    with contextlib.closing(PrefixCache(runner.size_bytes, ram_bytes=1 << 24, folder=None, disk_bytes=0)) as cache:
+        greedy(scheduler := Scheduler(runner, (), cache), 12, TOKENS[:41], TOKENS[100:110])
+        assert greedy(scheduler, 4, TOKENS[:50])[0].cached == 40
     assert [count for count, ahead in reads if ahead] == [8] and (8, False) not in reads
 
 
@@ -127,32 +148,36 @@ def test_spans_give_the_recurrence_and_padding_leaves_the_memory():
     assert np.array_equal(end[1], start[1])
 
 
-@pytest.mark.parametrize("kind", [LookupDrafter, HeadDrafter])
-def test_speculation_changes_no_answer_and_the_head_follows_its_equations(engine, oracle, monkeypatch, kind):  # noqa: F811
-    """The prompt takes two chunks. The drafter makes its own guesses, and then scripted ones are rolled back."""
+@pytest.mark.slow
+def test_drafts_change_no_answer_and_the_head_follows_its_equations(engine):
+    """The prompt takes two chunks. The head makes its own guesses, and then scripted ones are rolled back."""
+    text, seen = TOKENS[:44], {}
+    while len(text) < 64:
+        text.append(int(qwen_logits(text)[-1].argmax()))
+    script = jnp.array(text) ^ np.isin(np.arange(64), [49, 50, 53, 56])
 
-    def answer(spec):
-        list(generation := engine.generate(PROMPT, raw=True, max_tokens=16, temperature=0, spec=spec, spec_min_p=0))
-        return generation
+    def note(start, index, logits):
+        seen.setdefault(int(start), {})[int(index)] = np.asarray(logits)
 
-    def watched(self, history, sampler, limit):
-        logits = seen[tuple(history.tolist())] = []
-        real(self, history, lambda row: logits.append(row) or sampler(row), 3)
-        return scripted(self, history, sampler, limit)
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Scripted(Head):
+        def propose(self, cache, batch, choose, min_p, most):
+            def watched(logits, drafts, index):
+                jax.debug.callback(note, batch.starts[0], index, logits[0])
+                return choose(logits, drafts, index)
 
-    if kind is LookupDrafter:
-        monkeypatch.setattr(engine, "_draft_head", None)
-    plain, real, seen = answer(0), kind.propose, {}
-    oracle(plain, 4, kind, right=(3, 0, 2, None, 1))
-    scripted = kind.propose
-    monkeypatch.setattr(kind, "propose", watched)
-    drafted = answer(4)
+            cache, _, counts = super().propose(cache, batch, watched, min_p, most)
+            return cache, script[batch.starts[:, None] + 1 + jnp.arange(most)], counts
 
-    assert drafted.tokens == plain.tokens and 5 <= drafted.accepted < drafted.drafted
-    del seen[(0,)]  # from compiling
-    assert len(seen) >= 4
-    for text, logits in seen.items() if kind is HeadDrafter else ():
-        close(logits, qwen_draft_logits(text, 3))
+    head = Scripted(**vars(engine.loaded.head) | {"cost": 0.0})
+    runner = ModelRunner(dataclasses.replace(engine.loaded, head=head), 1, DraftOptions(4, 0))
+    (sequence,) = greedy(Scheduler(runner, ()), 16, text[:44])
+
+    jax.effects_barrier()
+    assert 5 <= sequence.accepted < sequence.drafted and len(seen) >= 4 and max(map(len, seen.values())) > 1
+    for start, logits in seen.items():
+        close([logits[index] for index in sorted(logits)], qwen_draft_logits(text[: start + 1], len(logits)))
 
 
 def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want):
@@ -167,6 +192,7 @@ def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want)
     close(session.decode(TOKENS[9]), want[9])
 
 
+@pytest.mark.slow
 def test_8_bit_caches_with_experts_of_two_sizes_streamed_from_a_checkpoint(want, tmp_path):
     """A row is off by under 1%, and the indexer's keys stay exact."""
     weights = qwen_weights()
@@ -188,8 +214,10 @@ def test_the_table_is_not_planned_for(tmp_path):
         file.seek(start_bytes + (rows - 1) * 32)
         file.write(np.arange(8, dtype=np.float32).tobytes())
     engine = ds4jax.load(first, context=32, dtype="float32")
-    assert engine._plan.dense_bytes < 1 << 20
-    last = engine._runner._tables[0].look_up(jax.numpy.zeros((1, 1), int), lambda _: np.array([[rows - 1]]), count=1)
+    assert engine.loaded.plan.dense_bytes < 1 << 20
+    last = engine.model.blocks[0].ngrams.table.look_up(
+        jnp.zeros((1, 1), int), lambda _: np.array([[rows - 1]]), count=1
+    )
     assert last.ravel().tolist() == list(range(8))
 
 

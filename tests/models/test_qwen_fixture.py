@@ -5,23 +5,26 @@ import json
 import os
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import ds4jax
 from converters.files import File
 from converters.gguf_header import read_header
+from ds4jax.memory.pages import blank_cache
+from ds4jax.runtime import programs, steps
 from tests.kernel_cases import ON_GPU
+from tests.models.running import batch_of, read_prompt
 from tests.pallas_kernels.test_formats import independent
 from tests.qwen_files import load_unoptimised, write_weights
 
 FIXTURE = Path(__file__).parents[3] / "shared" / "fixtures" / "qwen-flash-next"
 MODEL, DRAFT = FIXTURE / "qwen-flash-next-tiny-00001-of-00002.gguf", FIXTURE / "mtp-qwen-flash-next-tiny.gguf"
-CONTEXT = 320
+VISION = FIXTURE.with_name("qwen-vision") / "expected.npz"
+CONTEXT, PAD = 324, 501
 # Otherwise the weights are decoded first. Layers then share programs, and a CPU takes less than half the time.
 AS_STORED = ON_GPU or "AS_STORED" in os.environ
-pytestmark = pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent")]
 
 
 def in_float32(path, *sources):
@@ -53,7 +56,7 @@ def expected():
 
 
 def check(engine, got, want):
-    error, dtype = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1), engine._compute.dtype
+    error, dtype = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1), engine.loaded.compute.dtype
     figures = np.abs(got - want).max(), np.median(error), np.quantile(error, 0.9), error.max()
     print(dtype, "largest difference {:.2g}; median {:.2g}, 90% {:.2g}, worst {:.2g}".format(*figures))
     if dtype == "float32":
@@ -70,7 +73,7 @@ def test_chunks(engine, expected, monkeypatch):
     """Cuts fall inside blocks, and on both sides of the tokens that end an n-gram."""
     monkeypatch.setattr("ds4jax.runtime.chunks.CHUNK_SIZES", ())  # each size would take 20 s to compile
     session, parts = engine.session(), np.split(expected["tokens"], [21, 127, 201])
-    got = np.concatenate([logits for part in parts for logits in session._all_logits(part)])
+    got = np.concatenate([logits for part in parts for logits in session.all_logits(part)])
     check(engine, got, expected["logits"])
 
 
@@ -79,39 +82,39 @@ def test_token_by_token(engine, expected):
     check(engine, np.stack([session.decode(token) for token in expected["tokens"]]), expected["logits"])
 
 
-@pytest.fixture(scope="module")
-def follow(engine, expected):
-    """Shows a draft head the model's streams at some positions, padded with NaN to a width."""
-    ((hidden, _),) = engine.session()._chunks(expected["tokens"])
-
-    def follow(head, state, rows, width):
-        streams, padding = np.asarray(hidden)[0, rows], (0, width - len(rows))
-        streams = np.pad(streams, [padding, (0, 0), (0, 0)], constant_values=np.nan)
-        tokens = np.pad(expected["tokens"][1:][rows], padding).astype(np.int32)
-        return head.advance(*state, *jax.device_put((streams[None], tokens[None], np.int32([len(rows)])), head.device))
-
-    return follow
+@pytest.mark.skipif(not VISION.exists(), reason="the reference data is absent")
+def test_a_prompt_with_images(engine):
+    """One cut lies inside each image, and one in the block where the first ends."""
+    expected = np.load(VISION)
+    tokens, embeddings = expected["tokens"], np.full((len(expected["tokens"]), 256), np.nan)
+    embeddings[tokens == PAD] = expected["embeddings"]
+    got = read_prompt(engine, tokens, [98, 162, 251], expected["position_ids"].T, embeddings, 100)
+    check(engine, got, expected["logits"])
 
 
-@pytest.mark.parametrize("way", ["whole", "chunks"])
-def test_draft_head(engine, expected, follow, way):
-    """A step gives the logits of its last position alone, so a CPU tries only a few."""
-    head, got, taken = engine._draft_head, [], slice(None, None, 1 if ON_GPU else 11)
-    for end in expected["mtp_positions"][taken] + 1:
-        if way == "whole" or not got:
-            state, start = head.start(), 0
-        state, start = follow(head, state, range(start, end), CONTEXT), end
-        got.append(head.logits(state[0].streams))
-    check(engine, np.stack(got), expected["mtp_logits"][taken])
+@programs.program
+def advance(layer, pool, cache, streams, batch):
+    _, cache, streams, _ = steps.run_block(layer.module, pool, cache, streams, batch, np.int32(0))
+    return cache, layer.module.head(streams)
 
 
-def test_draft_head_token_by_token(engine, expected, follow):
-    head, got = engine._draft_head, []
-    state = head.start()
-    for position in range(len(expected["tokens"]) - 1):
-        state = follow(head, state, [position], 1)
-        got += [head.logits(state[0].streams)] if position in expected["mtp_positions"] else []
-    check(engine, np.stack(got), expected["mtp_logits"])
+@pytest.mark.parametrize("part", [CONTEXT, 37, 1], ids=["whole", "chunks", "token by token"])
+def test_draft_head(engine, expected, part):
+    """Its position t takes the model's streams at t, padded with NaN, and the token at t + 1."""
+
+    loaded, tokens, width, got = engine.loaded, expected["tokens"], 1 if part == 1 else CONTEXT, []
+    streams = np.asarray(
+        next(loaded.pipeline.prefill([*loaded.blank_caches(1)], [batch_of(tokens, 0, CONTEXT)], ()))[0]
+    )
+    cache = blank_cache(loaded.head.footprint(1, CONTEXT).state[0], loaded.device)
+    for start in range(0, len(tokens) - 1, part):
+        count = len(following := tokens[1 + start :][:part])
+        own = np.pad(
+            streams[:, start : start + count], [(0, 0), (0, width - count), (0, 0), (0, 0)], constant_values=np.nan
+        )
+        cache, logits = advance(loaded.head.layer, loaded.head.pool, cache, own, batch_of(following, start, width))
+        got.append(np.asarray(logits)[0, :count])
+    check(engine, np.concatenate(got)[expected["mtp_positions"]], expected["mtp_logits"])
 
 
 def test_text_gives_the_reference_tokens(engine, expected):
@@ -122,5 +125,5 @@ def test_text_gives_the_reference_tokens(engine, expected):
 def test_chat_gives_the_reference_prompt(engine, expected):
     chat = json.loads(str(expected["texts"]))["chat"]
     tools = [tool["function"] for tool in chat["tools"]]
-    prompt = engine._chat.render(chat["messages"], tools=tools, thinking=True, effort="high")
+    prompt = engine.chat.render(chat["messages"], tools=tools, thinking=True, effort="high")
     assert prompt == engine.tokenizer.encode(chat["prompt"], special=True)

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 import ds4jax
 from ds4jax.models.base import MAX_ROLLBACK
@@ -8,6 +9,7 @@ from tests.model_files import write_deepseek
 WIDTH = MAX_ROLLBACK + 1
 
 
+@pytest.mark.slow
 def test_lowering_the_position_undoes_the_last_tokens_exactly(tmp_path):
     """Before each token, drafts are run and taken back: over every place in a group, and past the end of each ring."""
     path = write_deepseek(tmp_path / "model.gguf", layers=3, hash_layers=2, lead_ratio=128, experts=6, expert_dim=256)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import queue
+import itertools
 from types import SimpleNamespace
 
 import jax
@@ -11,15 +11,18 @@ import numpy as np
 import pytest
 
 import ds4jax
-from ds4jax.api import engine as engine_module
 from ds4jax.memory.pages import PAGE_TOKENS
-from ds4jax.messages import Finished, Job, Token
-from ds4jax.models.base import MAX_ROLLBACK
+from ds4jax.messages import Request, Token
+from ds4jax.models.base import MAX_ROLLBACK, LayerCache
 from ds4jax.models.granite.attention import SPAN
-from ds4jax.runtime.chunks import CHUNK_SIZES
 from ds4jax.options import SamplingParams
+from ds4jax.runtime.chunks import CHUNK_SIZES
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Prefill
+from ds4jax.scheduler.prefix_cache import PrefixCache
 from ds4jax.scheduler.scheduler import Scheduler
 from tests.model_files import in_float32, write_deepseek
+from tests.models.running import answers
 from tests.qwen_files import load_unoptimised, qwen_weights, write_qwen
 
 CONTEXT, CHUNK, WINDOW, TOP = 384, 128, 128, 32
@@ -55,71 +58,83 @@ def qwen_file(tmp_path_factory):
     return write_qwen(tmp_path_factory.mktemp("shapes"), weights, keys)[0]
 
 
-@pytest.fixture(scope="module", params=LENGTHS)
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", params=[slow("deepseek_file"), "tiny_granite", slow("qwen_file")])
 def model(request):
     """Every cache row is NaN until it is written."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine_module, "_unwritten", lambda like, _: jnp.full(like.shape, jnp.nan, like.dtype))
-        path = request.getfixturevalue(request.param)
-        qwen = request.param == "qwen_file"
-        load = load_unoptimised if qwen else functools.partial(ds4jax.load, dtype="float32")
-        engine = load(path, context=CONTEXT, prefill_chunk=CHUNK, parallel=2)
-        session = engine.session()
-        logits = np.stack([session.decode(token) for token in TOKENS])
-        yield SimpleNamespace(
-            engine=engine, logits=logits, lengths=LENGTHS[request.param], sides=QWEN_SIDES if qwen else SIDES
-        )
+    qwen = request.param == "qwen_file"
+    load = load_unoptimised if qwen else functools.partial(ds4jax.load, dtype="float32")
+    engine = load(request.getfixturevalue(request.param), context=CONTEXT, prefill_chunk=CHUNK, parallel=2)
+    blank = engine.loaded.blank_caches
 
+    def poisoned(batch):
+        return [
+            cache._replace(kv=jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), cache.kv)) for cache in blank(batch)
+        ]
 
-def check_from(model, session, length):
-    """Prefills so many more tokens, decodes one, and goes back."""
-    start, snapshot = session.position, session._snapshot()
-    got = session.prefill(TOKENS[start : start + length]), session.decode(TOKENS[start + length])
-    assert_close(got, model.logits[start + length - 1 : start + length + 1], (start, length))
-    session._restore(snapshot)
+    engine.loaded.blank_caches = poisoned
+    session = engine.session()
+    logits = np.stack([session.decode(token) for token in TOKENS])
+    return SimpleNamespace(
+        engine=engine, logits=logits, lengths=LENGTHS[request.param], sides=QWEN_SIDES if qwen else SIDES
+    )
 
 
 def test_every_length_from_an_empty_state(model):
     for length in [*model.lengths, CONTEXT - 1]:
-        check_from(model, model.engine.session(), length)
+        got = (session := model.engine.session()).prefill(TOKENS[:length]), session.decode(TOKENS[length])
+        assert_close(got, model.logits[length - 1 : length + 1], length)
 
 
 def test_from_each_side_of_every_edge(model):
-    session = model.engine.session()
-    for index, start in enumerate(model.sides):
-        session.prefill(TOKENS[session.position : start])
+    """After each try, the recurrent state is put back, and the rows that it wrote are left past the position."""
+
+    def feed(start, length):
+        work = Prefill(0, start, TOKENS[start : start + length].tolist(), list(runner.chunks.cut(length)))
+        outputs = zip(runner.prefill(work), work.cuts, strict=True)
+        return [np.asarray(runner.model.pipeline.logits(carry, count - 1, 1))[0, 0] for carry, (count, _) in outputs][
+            -1
+        ]
+
+    runner, copy = ModelRunner(model.engine.loaded), jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
+    for index, (before, start) in enumerate(itertools.pairwise([0, *model.sides])):
+        feed(before, start - before)
+        recurrent = copy([cache.recurrent for cache in runner.caches])
         to_next_edges = [side - start for side in model.sides[index + 1 :][:4]]
         for length in {1, 2, 3, 4, 5, 32, 33, CHUNK + 1, *to_next_edges}:
-            if start + length < CONTEXT:
-                check_from(model, session, length)
+            if (end := start + length) < CONTEXT:
+                got = feed(start, length), runner.feed(end, [TOKENS[end]])
+                assert_close(got, model.logits[end - 1 : end + 1], (start, length))
+                runner.caches[:] = map(LayerCache, copy(recurrent), [cache.kv for cache in runner.caches])
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_prompt_cut_at_random_places(model, seed):
     rng, session = np.random.default_rng(seed), model.engine.session()
     parts = np.split(TOKENS, np.unique(rng.integers(1, CONTEXT, 3 ** (seed + 1))))
-    got = np.concatenate([logits for part in parts for logits in session._all_logits(part)])
+    got = np.concatenate([logits for part in parts for logits in session.all_logits(part)])
     assert_close(got, model.logits, [len(part) for part in parts])
 
 
-@pytest.mark.parametrize("model", ["deepseek_file"], indirect=True)
+@pytest.mark.parametrize("model", [slow("deepseek_file")], indirect=True)
 def test_conversations_that_take_over_and_share_states_get_the_logits_of_a_fresh_start(model):
     def ask(*prompts):
-        reports = [queue.SimpleQueue() for _ in prompts]
-        for prompt, own in zip(prompts, reports, strict=True):
-            scheduler.submit(Job(prompt, 9, [130], SamplingParams(temperature=0), top_logprobs=5), own.put)
-        for prompt, own in zip(prompts, reports, strict=True):
-            drawn = []
-            while not isinstance(report := own.get(timeout=120), Finished):
-                drawn += [report] * isinstance(report, Token)
-            assert report.reason != "failed", report.error
-            fresh = model.engine.logits([*prompt, *(token for token, *_ in drawn)])[len(prompt) - 1 : -1]
-            for step, (row, (_, _, top)) in enumerate(zip(np.asarray(jax.nn.log_softmax(fresh)), drawn, strict=True)):
-                assert_close(list(dict(top).values()), row[list(dict(top))], (len(prompt), step))
+        requests = [
+            Request(prompt.tolist(), 9, [130], SamplingParams(temperature=0), top_logprobs=5) for prompt in prompts
+        ]
+        for prompt, (_, reports) in zip(prompts, answers(scheduler, *requests), strict=True):
+            drawn = [report for report in reports if isinstance(report, Token)]
+            fresh = model.engine.logits([*prompt, *(report.token for report in drawn)])[len(prompt) - 1 : -1]
+            for step, (row, report) in enumerate(zip(np.asarray(jax.nn.log_softmax(fresh)), drawn, strict=True)):
+                assert_close(list(dict(report.top).values()), row[list(dict(report.top))], (len(prompt), step))
 
-    options = {"queue": 2, "ram_bytes": 1 << 30, "folder": None, "disk_bytes": 0}
-    with contextlib.closing(Scheduler(model.engine, **options)) as scheduler:
+    runner = ModelRunner(model.engine.loaded, 2)
+    with contextlib.closing(PrefixCache(runner.size_bytes, ram_bytes=1 << 30, folder=None, disk_bytes=0)) as cache:
+        scheduler = Scheduler(runner, (), cache)
         ask(TOKENS[:300])
         ask(TOKENS[:-7:-1])
         ask(TOKENS[:252], TOKENS[100:225], TOKENS[:320])
-        assert scheduler.status().cached_tokens == 130 + 299
+        assert scheduler.counts.cached_tokens == 130 + 299
