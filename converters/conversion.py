@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint import manifest
 from converters.checkpoint.journal import Journal, claim
+from converters.checkpoint.manifest import Link, json_checksum
 from converters.checkpoint.writer import Progress, Writer
 from converters.errors import Ds4jaxError
 from converters.model import ModelFiles
@@ -43,7 +43,7 @@ def convert(
         if ple_gguf is not None:
             table_path = Path(os.path.expanduser(ple_gguf))
             flags += ["--ple-gguf", str(table_path.absolute())]
-            link = link and link | {"table": _places(table_path, folder)}
+            link = link and Link(link.absolute, link.relative, _places(table_path, folder))
         command = shlex.join(["ds4jax", "convert", str(original.path.absolute()), str(folder.absolute()), *flags])
         try:
             with claim(folder) as lock_descriptor:
@@ -65,10 +65,11 @@ def convert(
 def _origin(model: ModelFiles) -> dict[str, Any]:
     """Tells one source from another without reading its weights."""
     settings = [model.architecture, dict(model.config), vars(model.vocabulary), list(model.tensors)]
-    return {"files": manifest.describe_files(model.files), "settings_crc32": manifest.json_checksum(settings)}
+    files = [{"name": f.path.name, "size_bytes": f.size_bytes, "modified_ns": f.modified_ns} for f in model.files]
+    return {"files": files, "settings_crc32": json_checksum(settings)}
 
 
-def _link(original: ModelFiles, model: ModelFiles, folder: Path) -> manifest.Link:
+def _link(original: ModelFiles, model: ModelFiles, folder: Path) -> Link:
     if original.path.is_dir() or original.path.suffix == ".safetensors":
         raise Ds4jaxError(f"{original.path}: experts can be linked only to a GGUF")
     if model.expert_layouts != original.expert_layouts:
@@ -76,7 +77,7 @@ def _link(original: ModelFiles, model: ModelFiles, folder: Path) -> manifest.Lin
     return _places(original.path, folder)
 
 
-def _places(path: Path, folder: Path) -> dict[str, str]:
+def _places(path: Path, folder: Path) -> Link:
     # The file itself is not resolved: in the hub's cache it links to a blob, whose name does not lead to other shards.
     path = path.parent.resolve() / path.name
-    return {"absolute": str(path), "relative": os.path.relpath(path, folder.resolve())}
+    return Link(str(path), os.path.relpath(path, folder.resolve()))

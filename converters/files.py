@@ -23,7 +23,7 @@ PARTIAL_SUFFIX = ".partial"
 FEW_READS = 64  # so many are as quick one by one
 
 
-class File:
+class File(contextlib.AbstractContextManager["File"]):
     """A file that threads read at once. It is not mapped: a failing disk would then kill the process with SIGBUS."""
 
     def __init__(self, path: Path) -> None:
@@ -70,12 +70,10 @@ class File:
                 with contextlib.suppress(OSError):
                     try_reads(self._file.fileno(), out, offsets_bytes, rest, wait=wait)
         places = zip(np.arange(len(out))[rest].tolist(), offsets_bytes[rest].tolist(), strict=True)
-        for row, offset_bytes in [
-            (row, offset) for row, offset in places if not self._read_or_foresee(out[row], offset)
-        ]:
+        for row, offset_bytes in [(row, at) for row, at in places if not self._read_or_prefetch(out[row], at)]:
             self.read_into(out[row], offset_bytes)
 
-    def _read_or_foresee(self, out: UInt8[np.ndarray, " bytes"], offset_bytes: int) -> bool:
+    def _read_or_prefetch(self, out: UInt8[np.ndarray, " bytes"], offset_bytes: int) -> bool:
         """Returns whether the bytes were in the file cache. Not every system can tell, or takes the advice."""
         try:
             return os.preadv(self._file.fileno(), [out], offset_bytes, os.RWF_NOWAIT) == len(out)  # type: ignore[list-item]
@@ -91,15 +89,9 @@ class File:
                 f"{self.path}: the file is cut short: it has {self.size_bytes:,} bytes, and {what} needs {size_bytes:,}"
             )
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._direct.close()
         self._file.close()
-
-    def __enter__(self) -> "File":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def read_text(path: Path, max_bytes: int = TEXT_BYTES) -> str:

@@ -78,7 +78,7 @@ def open_gguf(path: Path, table_path: Path | None = None) -> SourceModel:
         name_map = architectures.find(architecture, path)
         stored: Stored = {**by_name(tensor for header in headers for tensor in header.tensors), **given}
         config = name_map.read_config(Keys(path, metadata, prefix=f"{architecture}."), stored)
-        stored = name_map.unstacked(config, stored)
+        stored = name_map.unstacked(config, stored) if hasattr(name_map, "unstacked") else stored
         return SourceModel(
             path, architecture, config, stored, lambda size: gguf_vocabulary(Keys(path, metadata), size), stack
         )

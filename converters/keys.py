@@ -61,9 +61,17 @@ class Keys:
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_INTEGER) -> int:
         return self.take(key, default, lambda value: is_integer(value, least, most), f"an integer, {least} to {most}")
 
-    def real(self, key: str, default: float | None = None) -> float:
-        self.taken[key] = float(self.take(key, default, is_positive, "a positive number"))
+    def real(self, key: str, default: float | None = None, *, above: int = 0) -> float:
+        self.taken[key] = float(
+            self.take(key, default, lambda x: is_positive(x) and x > above, f"a number above {above}")
+        )
         return self.taken[key]
+
+    def divisor(self, key: str, heads: int, default: int | None = None) -> int:
+        return self.take(key, default, lambda n: is_integer(n, 1) and not heads % n, f"a divisor of the {heads} heads")
+
+    def even(self, key: str, default: int | None = None, *, most: int = MAX_INTEGER) -> int:
+        return self.take(key, default, lambda n: is_integer(n, 1, most) and not n % 2, f"even, and 1 to {most}")
 
     def text(self, key: str, default: str | None = None) -> str:
         return self.take(key, default, lambda value: isinstance(value, str), "a string")
@@ -78,11 +86,6 @@ class Keys:
             return isinstance(value, list) and set(map(type, value)) <= {kind}
 
         return self.take(key, default, valid, f"a list of {kind.__name__}")
-
-    def within(self, key: str) -> "Keys":
-        """The keys of a JSON object."""
-        value = self.take(key, None, lambda value: isinstance(value, dict), "an object")
-        return Keys(self.path, value, within=f"{self._within}{key}.")
 
     def by_layer(self, key: str, default: list[Any] | None, valid: Callable[[Any], bool], wanted: str) -> list[Any]:
         """One value for each of `block_count` layers, from a list at least that long or from a lone value."""

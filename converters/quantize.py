@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float32, Int32
+from jaxtyping import Int32
 
 from converters.architectures import NAME_MAPS
 from converters.architectures.expected import Role
@@ -13,18 +14,11 @@ from pallas_kernels.quant.formats import BF16, F16, F32, Q8_0, ExpertLayout, For
 
 BAND_VALUES = 1 << 17  # small enough for the temporaries to stay in cache
 LARGEST = 127 * float(np.finfo(np.float16).max)  # a block's scale is a float16
+FLOATS = {F32: np.float32, F16: np.float16, BF16: jnp.bfloat16}
 
 
 def _target(format: Format, columns: int) -> Format:
-    return Q8_0 if format in (F32, F16, BF16) and columns % Q8_0.block_values == 0 else format
-
-
-def _floats(
-    words: Int32[np.ndarray, "rows words"], format: Format, columns: int
-) -> Float32[np.ndarray, "rows columns"]:
-    if format == BF16:
-        return (words.view(np.uint16)[:, :columns].astype(np.uint32) << 16).view(np.float32)
-    return words.view(np.float16 if format == F16 else np.float32)[:, :columns].astype(np.float32)
+    return Q8_0 if format in FLOATS and columns % Q8_0.block_values == 0 else format
 
 
 def _matrix(record: Int32[np.ndarray, " record"], part: Part) -> Int32[np.ndarray, "rows words"]:
@@ -77,7 +71,7 @@ class Quantized:
 
         step = max(1, BAND_VALUES // columns)
         for start in range(0, len(words), step):
-            values = _floats(words[start : start + step], format, columns)
+            values = words[start : start + step].view(FLOATS[format])[:, :columns].astype(np.float32)
             if not np.abs(values).max() <= LARGEST:
                 raise Ds4jaxError(f"{self.path}: {what} has a weight that is not finite, or too large for Q8_0")
             # A block of subnormal values overflows the inverse of its scale; the scale rounds to zero all the same.

@@ -52,10 +52,13 @@ class StoredTensor:
         return self.format.raw_bytes(self.shape[-1])
 
     @property
-    def end_bytes(self) -> int:
+    def size_bytes(self) -> int:
         """A tensor that cannot be read counts as empty."""
-        readable = self.type in FORMATS and self.shape
-        return self.offset_bytes + (math.prod(self.shape[:-1]) * self.row_bytes if readable else 0)
+        return math.prod(self.shape[:-1]) * self.row_bytes if self.type in FORMATS and self.shape else 0
+
+    @property
+    def end_bytes(self) -> int:
+        return self.offset_bytes + self.size_bytes
 
     def check_extent(self) -> None:
         """Checks that the tensor is whole blocks, all within its file."""
@@ -73,6 +76,12 @@ class StoredTensor:
                 f"{self.file.path}: tensor {self.name!r} has shape {list(self.shape)}, "
                 f"but the model's settings call for {list(shape)}"
             )
+
+    def cut(self, first: tuple[int, ...], second: tuple[int, ...]) -> tuple["StoredTensor", "StoredTensor"]:
+        """The tensors of these shapes that it holds one above the other; if they have experts, for each expert."""
+        self.check_shape((*first[:-2], rows := first[-2] + second[-2], first[-1]))
+        top = dataclasses.replace(self, shape=first, expert_stride_rows=rows)
+        return top, dataclasses.replace(top, shape=second, offset_bytes=self.offset_bytes + first[-2] * self.row_bytes)
 
     def read_rows(self, first: int, out: Int32[np.ndarray, "rows words"]) -> None:
         """Fills `out` with packed rows from row `first` on, counted through all leading axes."""

@@ -1,4 +1,4 @@
-"""A `Vocabulary` from GGUF keys, from the tokenizer files beside safetensors, or from a manifest."""
+"""A `Vocabulary` from GGUF keys, or from the tokenizer files beside safetensors."""
 
 import dataclasses
 import os
@@ -43,7 +43,8 @@ def _build(
 ) -> Vocabulary:
     if len(tokens) > size:
         raise Ds4jaxError(f"{path}: the tokenizer has {len(tokens):,} tokens, but the embedding only {size:,} rows")
-    _check_merges(path, merges)
+    if len(merges) > MAX_MERGES:
+        raise Ds4jaxError(f"{path}: the tokenizer has {len(merges):,} merges, and the limit is {MAX_MERGES:,}")
     # An embedding may be padded. Its spare rows can still be sampled, so they need tokens, which are never shown.
     types = types + [UNUSED] * (size - len(tokens))
     tokens = tokens + [_placeholder(token) for token in range(len(tokens), size)]
@@ -53,11 +54,6 @@ def _build(
     if not ends:
         raise Ds4jaxError(f"{path}: the tokenizer has no end-of-sequence token")
     return Vocabulary(tokens, merges, control, user_defined, bos, list(dict.fromkeys(ends)), chat_template)
-
-
-def _check_merges(path: Path, merges: list[str]) -> None:
-    if len(merges) > MAX_MERGES:
-        raise Ds4jaxError(f"{path}: the tokenizer has {len(merges):,} merges, and the limit is {MAX_MERGES:,}")
 
 
 def _placeholder(token: int) -> str:
@@ -86,22 +82,6 @@ def gguf_vocabulary(keys: Keys, size: int) -> Vocabulary:
         stops=map(special, ("eos", "eot", "eom")),
         chat_template=keys.text("tokenizer.chat_template", "") or None,
     )
-
-
-def stored_vocabulary(keys: Keys, size: int) -> Vocabulary:
-    """From a `Vocabulary`'s own fields. `size` is the embedding's height."""
-
-    def ids(key: str, least: int = 0) -> list[int]:
-        if not least <= len(value := keys.items(key, int)) <= size or not all(0 <= token < size for token in value):
-            raise keys.refuse(key, value, f"{least} to {size} token ids below {size}")
-        return value
-
-    if len(tokens := keys.items("tokens", str)) != size:
-        raise keys.refuse("tokens", tokens, f"one token for each of the embedding's {size:,} rows")
-    _check_merges(keys.path, merges := keys.items("merges", str))
-    bos = None if keys.get("bos") is None else keys.integer("bos", least=0, most=size - 1)
-    template = keys.text("chat_template", "") or None
-    return Vocabulary(tokens, merges, ids("control"), ids("user_defined"), bos, ids("stops", 1), template)
 
 
 def folder_vocabulary(folder: Path, size: int) -> Vocabulary:

@@ -1,6 +1,7 @@
 """A tiny Qwen3.8-Flash-Next as two GGUF shards, and its logits by the plainest NumPy."""
 
 import dataclasses
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 import ds4jax
 from benchmarks.synthetic import QwenShape, qwen, writer
 from benchmarks.synthetic.blocks import chunk_bytes
+from benchmarks.synthetic.header import aligned, pack_header
 from benchmarks.synthetic.tensors import Tensor
 from benchmarks.synthetic.vocabulary import QWEN_TOKENS, byte_symbols
 from ds4jax.runtime import programs
@@ -53,7 +55,11 @@ def write_qwen(folder, weights=None, keys=None):
 
 def write_weights(path, weights, metadata=None):
     """As one file. A draft head needs no keys."""
-    return writer._write(path, metadata or {}, *_content(weights), None, 1)
+    tensors, content = _content(weights)
+    data = [content(t, range(t.blocks)).tobytes().ljust(aligned(t.nbytes), b"\0") for t in tensors]
+    offsets = itertools.accumulate(map(len, data), initial=0)
+    path.write_bytes(b"".join([pack_header(metadata or {}, list(zip(tensors, offsets, strict=False))), *data]))
+    return path
 
 
 def _content(weights):

@@ -12,14 +12,13 @@ from converters.keys import Keys
 
 
 class NameMap(Protocol):
+    """If its GGUFs join tensors, it also has `unstacked(config, stored)`, which returns them cut apart."""
+
     def read_config(self, keys: Keys, stored: Stored) -> dict[str, Any]:
         """Returns every key, checked. An absent one is derived from other keys or from shapes where it can be."""
 
     def expected_tensors(self, config: Mapping[str, Any], present: Container[str]) -> Iterator[Expected]:
         """Lists the tensors to load, routed experts included. An optional one is listed if it is `present`."""
-
-    def unstacked(self, config: Mapping[str, Any], stored: Stored) -> Stored:
-        """A GGUF's tensors, with any that it joins cut apart."""
 
 
 @runtime_checkable

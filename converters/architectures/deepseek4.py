@@ -43,9 +43,7 @@ def _read_attention(keys: Keys, stored: Stored, layers: int) -> None:
     keys.fixed("attention.head_count_kv", 1)
     keys.integer("attention.q_lora_rank", axis_size(stored, ".attn_q_a", 0))
     rows, columns = (axis_size(stored, ".attn_output_a", axis) for axis in (0, 1))
-    groups = keys.integer("attention.output_group_count", columns and heads * width // columns)
-    if heads % groups:
-        raise keys.refuse("attention.output_group_count", groups, f"a divisor of the {heads} heads")
+    groups = keys.divisor("attention.output_group_count", heads, columns and heads * width // columns)
     keys.integer("attention.output_lora_rank", rows and rows // groups)
     keys.integer("attention.sliding_window", most=1 << 20)
     keys.real("attention.layer_norm_rms_epsilon")
@@ -58,11 +56,9 @@ def _read_attention(keys: Keys, stored: Stored, layers: int) -> None:
 
 def _read_rope(keys: Keys) -> None:
     narrowest = min(keys.taken["attention.key_length"], keys.taken["attention.indexer.key_length"])
-    if (rotated := keys.integer("rope.dimension_count", most=narrowest)) % 2:
-        raise keys.refuse("rope.dimension_count", rotated, "even")
-    for key in ("rope.freq_base", "attention.compress_rope_freq_base"):
-        if (base := keys.real(key)) <= 1:
-            raise keys.refuse(key, base, "above 1")
+    keys.even("rope.dimension_count", most=narrowest)
+    keys.real("rope.freq_base", above=1)
+    keys.real("attention.compress_rope_freq_base", above=1)
     keys.fixed("rope.scaling.type", "yarn")
     keys.real("rope.scaling.factor")
     keys.integer("rope.scaling.original_context_length")
@@ -102,10 +98,6 @@ def expected_tensors(config: Mapping[str, Any], present: Container[str]) -> Iter
         yield from (Expected(name, (embed,)) for name in ("enorm", "hnorm"))
     else:
         yield matrix("output", vocab, embed)
-
-
-def unstacked(config: Mapping[str, Any], stored: Stored) -> Stored:
-    return stored
 
 
 def draft_config(main: Mapping[str, Any]) -> dict[str, Any]:

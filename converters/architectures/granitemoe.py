@@ -53,9 +53,7 @@ def read_config(keys: Keys, stored: Stored) -> dict[str, Any]:
     if embed % (2 * heads):
         raise keys.refuse("attention.head_count", heads, f"a count that splits {embed} into heads of even width")
     width, key_rows = embed // heads, axis_size(stored, ".attn_k", 0)
-    key_heads = keys.integer("attention.head_count_kv", key_rows // width if key_rows else heads)
-    if heads % key_heads:
-        raise keys.refuse("attention.head_count_kv", key_heads, f"a divisor of the {heads} heads")
+    keys.divisor("attention.head_count_kv", heads, key_rows // width if key_rows else heads)
     keys.fixed("rope.dimension_count", width)
     keys.fixed("rope.scaling.type", "none")
     experts = keys.integer("expert_count", axis_size(stored, ".ffn_gate_exps", 0), most=MAX_EXPERTS)
@@ -88,10 +86,6 @@ def expected_tensors(config: Mapping[str, Any], present: Container[str]) -> Iter
         yield matrix("output", vocab, embed)
 
 
-def unstacked(config: Mapping[str, Any], stored: Stored) -> Stored:
-    return stored
-
-
 def from_safetensors(config_path: Path, settings: Mapping[str, Any], stored: Stored) -> tuple[dict[str, Any], Stored]:
     """Translates `config.json` and the tensors' names to GGUF's."""
     if isinstance(rope := settings.get("rope_parameters"), dict):  # the spelling of transformers 5
@@ -109,18 +103,12 @@ def from_safetensors(config_path: Path, settings: Mapping[str, Any], stored: Sto
     renamed = {"token_embd": find("model.embed_tokens"), "output_norm": find("model.norm")}
     if not settings.get("tie_word_embeddings", "lm_head" not in stored):
         renamed["output"] = find("lm_head")
+    shape = config["expert_count"], config["feed_forward_length"], config["embedding_length"]
     for layer in range(config["block_count"]):
         tensors = {ours: find(f"model.layers.{layer}.{theirs}") for ours, theirs in SAFETENSORS_LAYER_NAMES.items()}
         for name in ("attn_q", "attn_k"):
             tensors[name] = dataclasses.replace(tensors[name], rotary_width=config["rope.dimension_count"])
         fused = find(f"model.layers.{layer}.block_sparse_moe.input_linear")
-        tensors["ffn_gate_exps"], tensors["ffn_up_exps"] = _split_gate_and_up(fused, config)
+        tensors["ffn_gate_exps"], tensors["ffn_up_exps"] = fused.cut(shape, shape)
         renamed |= {f"blk.{layer}.{name}": tensor for name, tensor in tensors.items()}
     return config, renamed
-
-
-def _split_gate_and_up(fused: StoredTensor, config: Mapping[str, Any]) -> tuple[StoredTensor, StoredTensor]:
-    experts, hidden, embed = config["expert_count"], config["feed_forward_length"], config["embedding_length"]
-    fused.check_shape((experts, 2 * hidden, embed))
-    gate = dataclasses.replace(fused, shape=(experts, hidden, embed), expert_stride_rows=2 * hidden)
-    return gate, dataclasses.replace(gate, offset_bytes=gate.offset_bytes + hidden * gate.row_bytes)

@@ -53,30 +53,23 @@ def _read_delta_net(keys: Keys, stored: Stored, layers: int) -> None:
     keys.integer("ssm.conv_kernel", axis_size(stored, ".ssm_conv1d", 1), least=2, most=MAX_TAPS)
     width = keys.integer("ssm.state_size", axis_size(stored, ".ssm_norm", 0))
     heads = keys.integer("ssm.time_step_rank", axis_size(stored, ".ssm_a", 0))
-    if heads % (key_heads := keys.integer("ssm.group_count")):
-        raise keys.refuse("ssm.group_count", key_heads, f"a divisor of the {heads} value heads")
+    keys.divisor("ssm.group_count", heads)
     keys.fixed("ssm.inner_size", heads * width)
 
 
 def _read_attention(keys: Keys, stored: Stored) -> None:
-    heads = keys.integer("attention.head_count")
-    if heads % (key_heads := keys.integer("attention.head_count_kv")):
-        raise keys.refuse("attention.head_count_kv", key_heads, f"a divisor of the {heads} heads")
+    keys.divisor("attention.head_count_kv", keys.integer("attention.head_count"))
     width = keys.integer("attention.key_length", axis_size(stored, ".attn_k_norm", 0))
     keys.fixed("attention.value_length", width)
     keys.integer("attention.indexer.head_count")
-    index_width = keys.integer("attention.indexer.key_length", axis_size(stored, ".indexer.k_norm", 0))
-    if index_width % 2:
-        raise keys.refuse("attention.indexer.key_length", index_width, "even")
+    index_width = keys.even("attention.indexer.key_length", axis_size(stored, ".indexer.k_norm", 0))
     ratios = keys.by_layer("attention.compress_ratios", None, is_integer, "an integer")
     used = [ratio for ratio, skip in zip(ratios, keys.taken["attention.recurrent_layers"], strict=True) if not skip]
     if not {*used} <= {*RATIOS}:
         raise keys.refuse("attention.compress_ratios", ratios, "a power of two, 2 to 256, for each attention layer")
     keys.integer("attention.indexer.top_k", least=max(used, default=1), most=1 << 20)
-    if (rotated := keys.integer("rope.dimension_count", most=min(width, index_width))) % 2:
-        raise keys.refuse("rope.dimension_count", rotated, "even")
-    if (base := keys.real("rope.freq_base")) <= 1:
-        raise keys.refuse("rope.freq_base", base, "above 1")
+    keys.even("rope.dimension_count", most=min(width, index_width))
+    keys.real("rope.freq_base", above=1)
     keys.fixed("rope.scaling.type", "none")
 
 
@@ -206,9 +199,5 @@ def unstacked(config: Mapping[str, Any], stored: Stored) -> Stored:
         if kind == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
             tensors[name] = dataclasses.replace(tensor, shape=(1, *tensor.shape))
         if kind in STACKED and (parts := [f"{block}.{part}" for part in STACKED[kind]])[0] in shapes:
-            first, second = (shapes[part] for part in parts)
-            tensor.check_shape((*first[:-2], rows := first[-2] + second[-2], first[-1]))
-            tensors[parts[0]] = dataclasses.replace(tensor, shape=first, expert_stride_rows=rows)
-            offset_bytes = tensor.offset_bytes + first[-2] * tensor.row_bytes
-            tensors[parts[1]] = dataclasses.replace(tensors[parts[0]], shape=second, offset_bytes=offset_bytes)
+            tensors[parts[0]], tensors[parts[1]] = tensor.cut(*(shapes[part] for part in parts))
     return tensors

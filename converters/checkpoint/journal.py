@@ -10,16 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint.manifest import (
-    FORMAT_VERSION,
-    JOURNAL,
-    LOCK,
-    MANIFEST,
-    TABLE_FILE,
-    is_sealed,
-    json_checksum,
-    read_manifest,
-)
+from converters.checkpoint import manifest
+from converters.checkpoint.manifest import FORMAT_VERSION, JOURNAL, LOCK, MANIFEST, TABLE_FILE, is_sealed, json_checksum
 from converters.errors import MAX_CHARACTERS, Ds4jaxError
 from converters.files import read_json
 from converters.limits import LARGE_TEXT_BYTES
@@ -38,9 +30,8 @@ def claim(folder: Path) -> Iterator[int]:
     if names and not names & {MANIFEST, JOURNAL}:
         raise Ds4jaxError(f"{folder}: the folder holds other files; name a new or empty one")
     # Writing through a link would change files elsewhere, and opening a pipe would wait for ever.
-    for path in (
-        folder / name for name in (LOCK, DRAFT, *(() if MANIFEST in names else ("dense", "experts", TABLE_FILE)))
-    ):
+    written = [LOCK, DRAFT] if MANIFEST in names else [LOCK, DRAFT, "dense", "experts", TABLE_FILE]
+    for path in map(folder.joinpath, written):
         if path.is_symlink() or (path.exists() and not path.is_file() and not path.is_dir()):
             raise Ds4jaxError(f"{path}: a conversion does not write to a link or a special file; delete it")
     with (folder / LOCK).open("ab") as lock:
@@ -86,7 +77,7 @@ class Journal:
         self.finished = (folder / MANIFEST).exists()
         self.checksums: dict[str, list[int]] = {}
         if self.finished:
-            self._require_origin(read_manifest(folder), "a checkpoint")
+            self._require_origin(manifest.read_manifest(folder), "a checkpoint")
             (folder / JOURNAL).unlink(missing_ok=True)
             return
         if (folder / JOURNAL).exists():
@@ -111,8 +102,8 @@ class Journal:
         if self.checksums.pop(part, None) is not None:
             self._save()
 
-    def finish(self, manifest: dict[str, Any]) -> None:
-        self._replace(MANIFEST, manifest)
+    def finish(self, content: dict[str, Any]) -> None:
+        self._replace(MANIFEST, {"format_version": FORMAT_VERSION, "crc32": json_checksum(content), "content": content})
         (self._folder / JOURNAL).unlink()
 
     def _save(self) -> None:

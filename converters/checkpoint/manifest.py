@@ -1,19 +1,18 @@
 """What a checkpoint folder holds, and the manifest that describes it."""
 
-import dataclasses
 import json
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta, Struct
 
 from converters.errors import Ds4jaxError
-from converters.files import File, read_json
-from converters.keys import Keys, is_integer
+from converters.files import read_json
+from converters.keys import Keys
 from converters.limits import LARGE_TEXT_BYTES
-from converters.model import ModelFiles
+from converters.model import Vocabulary
 from converters.stored import StoredTensor
 from pallas_kernels.quant import ExpertLayout
 
@@ -26,18 +25,18 @@ RECORD_ALIGNMENT_BYTES = 4096
 TABLE_SAMPLE_BYTES = 1 << 16
 REMEDY = "delete the checkpoint and convert again"
 
-Link = dict[str, Any]  # a GGUF's absolute and relative path; and as `table`, those of a table that lies apart
+Checksum = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Piece:
+class Piece(Struct):
     """Consecutive rows of a dense tensor: one array in one of the Orbax checkpoints."""
 
     tensor: str
     item: str
     array: str
     first_row: int
-    rows: int
+    rows: Annotated[int, Meta(ge=1)]
+    crc32: Checksum
 
     @property
     def span(self) -> range:
@@ -47,6 +46,41 @@ class Piece:
     def file(self) -> str:
         """The array's only Zarr chunk. It is uncompressed, so its bytes are the packed rows."""
         return f"{self.item}/{self.array}/0.0"
+
+
+class Tensor(Struct):
+    type: str
+    shape: tuple[int, ...]
+
+
+class Experts(Struct):
+    types: tuple[str, str, str]
+    crc32: list[Checksum]
+
+
+class Table(Struct):
+    type: str
+    crc32: Checksum
+
+
+class Link(Struct, omit_defaults=True):
+    """Where a GGUF is."""
+
+    absolute: str
+    relative: str
+    table: "Link | None" = None  # if that lies apart
+
+
+class Content(Struct, omit_defaults=True):
+    architecture: str
+    config: dict[str, Any]
+    vocabulary: Vocabulary
+    tensors: dict[str, Tensor]
+    pieces: list[Piece]
+    experts: list[Experts]  # by layer
+    link: Link | None
+    origin: dict[str, Any]
+    table: Table | None = None
 
 
 def expert_file(layer: int) -> str:
@@ -63,13 +97,7 @@ def checksum(data: np.ndarray) -> int:
 
 def table_checksum(table: StoredTensor) -> int:
     """Of its start alone, which tells one table from another. Rows are read too few at a time to be checked."""
-    return zlib.crc32(
-        table.file.read(table.offset_bytes, min(TABLE_SAMPLE_BYTES, table.end_bytes - table.offset_bytes))
-    )
-
-
-def are_checksums(value: object, count: int) -> bool:
-    return isinstance(value, list) and len(value) == count and all(is_integer(crc, most=2**32 - 1) for crc in value)
+    return zlib.crc32(table.file.read(table.offset_bytes, min(TABLE_SAMPLE_BYTES, table.size_bytes)))
 
 
 def json_checksum(value: object) -> int:
@@ -83,36 +111,6 @@ def is_sealed(document: dict[str, Any], key: str) -> bool:
         return isinstance(document.get(key), dict) and json_checksum(document[key]) == document.get("crc32")
     except RecursionError:
         return False
-
-
-def describe_files(files: Sequence[File]) -> list[dict[str, Any]]:
-    return [{"name": file.path.name, "size_bytes": file.size_bytes, "modified_ns": file.modified_ns} for file in files]
-
-
-def build_manifest(
-    model: ModelFiles,
-    *,
-    origin: dict[str, Any],
-    piece_checksums: dict[Piece, int],
-    expert_checksums: list[list[int]],
-    link: Link | None,
-) -> dict[str, Any]:
-    content = {
-        "architecture": model.architecture,
-        "config": dict(model.config),
-        "vocabulary": vars(model.vocabulary),
-        "tensors": {name: {"type": info.format.name, "shape": info.shape} for name, info in model.tensors.items()},
-        "pieces": [vars(piece) | {"crc32": crc} for piece, crc in piece_checksums.items()],
-        "experts": [
-            {"types": [part.format.name for part in layout.parts], "crc32": crcs}
-            for layout, crcs in zip(model.expert_layouts, expert_checksums, strict=True)
-        ],
-        "link": link,
-        "origin": origin,
-    }
-    for table in model.tables.values():
-        content["table"] = {"type": table.type, "crc32": table_checksum(table)}
-    return {"format_version": FORMAT_VERSION, "crc32": json_checksum(content), "content": content}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

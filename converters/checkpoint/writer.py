@@ -5,14 +5,16 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from converters.checkpoint import manifest, orbax_process
 from converters.checkpoint.journal import Journal, sync
-from converters.checkpoint.manifest import Link, Piece
+from converters.checkpoint.manifest import TABLE_FILE, Link, Piece
 from converters.errors import Ds4jaxError
+from converters.keys import is_integer
 from converters.model import ModelFiles, TensorInfo
 
 ITEM_BYTES = 128 << 20  # of one Orbax checkpoint, which is whole in memory while it is saved
@@ -33,9 +35,17 @@ def plan_items(tensors: Mapping[str, TensorInfo]) -> dict[str, list[Piece]]:
             if used_bytes + 4 * words * rows > ITEM_BYTES and used_bytes:
                 number, used_bytes = number + 1, 0
             used_bytes += 4 * words * rows
-            item = f"dense/{number:04}"
-            items[item].append(Piece(name, item, name if rows == height else f"{name}.from_row_{first}", first, rows))
+            item, array = f"dense/{number:04}", name if rows == height else f"{name}.from_row_{first}"
+            items[item].append(Piece(name, item, array, first, rows, crc32=0))
     return dict(items)
+
+
+class Part(NamedTuple):
+    """What the journal records as one."""
+
+    size_bytes: int
+    files: dict[Path, int]  # those that are its alone, and their sizes
+    checksums: int  # how many it has
 
 
 class Writer:
@@ -45,24 +55,24 @@ class Writer:
         self, model: ModelFiles, folder: Path, journal: Journal, link: Link | None, progress: Progress
     ) -> None:
         self._model, self._folder, self._journal, self._link, self._progress = model, folder, journal, link, progress
-        self._items = plan_items(model.tensors)
-        self._layers = {manifest.expert_file(layer): layer for layer in range(len(model.expert_layouts))}
-        self._sizes_bytes = {item: sum(map(self._piece_bytes, pieces)) for item, pieces in self._items.items()} | {
-            part: model.config["expert_count"] * manifest.record_stride_bytes(model.expert_layouts[layer])
-            for part, layer in self._layers.items()
-        }
-        self._table = None if link else next(iter(model.tables.values()), None)
-        table = range(self._table.end_bytes - self._table.offset_bytes if self._table else 0)
-        self._stretches = {
-            f"{manifest.TABLE_FILE}:{at}": table[at : at + STRETCH_BYTES] for at in table[::STRETCH_BYTES]
-        }
-        self._sizes_bytes |= {part: len(stretch) for part, stretch in self._stretches.items()}
-        self.total_bytes, self._done_bytes = sum(self._sizes_bytes.values()), 0
+        self._items, self._parts, experts = plan_items(model.tensors), dict[str, Part](), model.config["expert_count"]
+        for item, pieces in self._items.items():
+            files = {folder / p.file: 4 * p.rows * model.tensors[p.tensor].packed_shape[1] for p in pieces}
+            self._parts[item] = Part(sum(files.values()), files, len(pieces))
+        self._layers = [manifest.expert_file(layer) for layer in range(len(model.expert_layouts))]
+        for name, layout in zip(self._layers, model.expert_layouts, strict=True):
+            size_bytes = experts * manifest.record_stride_bytes(layout)
+            self._parts[name] = Part(size_bytes, {} if link else {folder / name: size_bytes}, experts)
+        self._table = next(iter(model.tables.values()), None)
+        table = range(self._table.size_bytes if self._table and not link else 0)
+        self._stretches = {f"{TABLE_FILE}:{at}": table[at : at + STRETCH_BYTES] for at in table[::STRETCH_BYTES]}
+        self._parts |= {name: Part(len(stretch), {}, 0) for name, stretch in self._stretches.items()}
+        self.total_bytes, self._done_bytes = sum(part.size_bytes for part in self._parts.values()), 0
 
     def write(self, origin: dict[str, Any], lock_descriptor: int) -> None:
-        pending = [part for part in self._sizes_bytes if not (self._recorded(part) and self._intact(part))]
+        pending = [part for part in self._parts if not (self._recorded(part) and self._intact(part))]
         self._make_room(pending)
-        self._advance(self.total_bytes - sum(self._sizes_bytes[part] for part in pending))
+        self._advance(self.total_bytes - sum(self._parts[part].size_bytes for part in pending))
         with orbax_process.saving(lock_descriptor) as save:
             for item in filter(self._items.__contains__, pending):
                 self._journal.record(item, self._write_item(item, save))
@@ -71,36 +81,33 @@ class Writer:
         for part in filter(self._stretches.__contains__, pending):
             self._write_stretch(self._stretches[part])
             self._journal.record(part, [])
+        self._journal.finish(msgspec.to_builtins(self._content(origin)))
 
-        checksums = self._journal.checksums
-        pieces = {p: crc for item in self._items for p, crc in zip(self._items[item], checksums[item], strict=True)}
-        experts = [checksums[part] for part in self._layers]
-        self._journal.finish(
-            manifest.build_manifest(
-                self._model, origin=origin, piece_checksums=pieces, expert_checksums=experts, link=self._link
-            )
+    def _content(self, origin: dict[str, Any]) -> manifest.Content:
+        model, checksums = self._model, self._journal.checksums
+        pieces = (pair for item, own in self._items.items() for pair in zip(own, checksums[item], strict=True))
+        types = [tuple(part.format.name for part in layout.parts) for layout in model.expert_layouts]
+        return manifest.Content(
+            model.architecture,
+            dict(model.config),
+            model.vocabulary,
+            {name: manifest.Tensor(info.format.name, info.shape) for name, info in model.tensors.items()},
+            [msgspec.structs.replace(piece, crc32=crc) for piece, crc in pieces],
+            list(map(manifest.Experts, types, (checksums[part] for part in self._layers))),  # type: ignore[arg-type]
+            self._link,
+            origin,
+            manifest.Table(self._table.type, manifest.table_checksum(self._table)) if self._table else None,
         )
 
-    def _piece_bytes(self, piece: Piece) -> int:
-        return 4 * piece.rows * self._model.tensors[piece.tensor].packed_shape[1]
-
-    def _files(self, part: str) -> dict[Path, int]:
-        """A part's weight files, and their sizes."""
-        if part in self._items:
-            return {self._folder / piece.file: self._piece_bytes(piece) for piece in self._items[part]}
-        return {} if self._link else {self._folder / part: self._sizes_bytes[part]}
-
     def _recorded(self, part: str) -> bool:
-        if part in self._stretches:
-            return part in self._journal.checksums
-        count = len(self._items[part]) if part in self._items else self._model.config["expert_count"]
-        return manifest.are_checksums(self._journal.checksums.get(part), count)
+        crcs, count = self._journal.checksums.get(part), self._parts[part].checksums
+        return isinstance(crcs, list) and len(crcs) == count and all(is_integer(crc, most=2**32 - 1) for crc in crcs)
 
     def _intact(self, part: str) -> bool:
         if part in self._stretches:
-            path = self._folder / manifest.TABLE_FILE
+            path = self._folder / TABLE_FILE
             return path.is_file() and path.stat().st_size >= self._stretches[part].stop
-        return all(path.is_file() and path.stat().st_size == size for path, size in self._files(part).items())
+        return all(path.is_file() and path.stat().st_size == size for path, size in self._parts[part].files.items())
 
     def _make_room(self, pending: list[str]) -> None:
         for part in pending:
@@ -109,7 +116,7 @@ class Writer:
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
-        needed_bytes = sum(sum(self._files(part).values()) for part in pending)
+        needed_bytes = sum(sum(self._parts[part].files.values()) for part in pending)
         if needed_bytes > (free_bytes := shutil.disk_usage(self._folder).free):
             raise Ds4jaxError(
                 f"{self._folder}: the checkpoint needs {needed_bytes / 2**30:.2f} GiB more, and the disk has "
@@ -129,11 +136,11 @@ class Writer:
             raise Ds4jaxError(f"{path}: this release of Orbax did not store each array as one uncompressed chunk")
         for written in (*path.rglob("*"), path, path.parent):
             sync(written)
-        self._advance(self._sizes_bytes[item])
+        self._advance(self._parts[item].size_bytes)
         return [manifest.checksum(array) for array in arrays.values()]
 
     def _write_experts(self, part: str) -> list[int]:
-        layer, path, checksums = self._layers[part], self._folder / part, []
+        layer, path, checksums = self._layers.index(part), self._folder / part, []
         layout = self._model.expert_layouts[layer]
         padded = np.zeros(manifest.record_stride_bytes(layout) // 4, np.int32)
         record = padded[: layout.record_words]
@@ -152,7 +159,7 @@ class Writer:
 
     def _write_stretch(self, stretch: range) -> None:
         assert self._table
-        (path := self._folder / manifest.TABLE_FILE).touch()
+        (path := self._folder / TABLE_FILE).touch()
         with path.open("r+b") as file:
             file.seek(stretch.start)
             for at in stretch[::COPY_BYTES]:

@@ -20,6 +20,8 @@ from converters.checkpoint import writer
 from converters.checkpoint.journal import resuming_command
 from converters.checkpoint.manifest import TABLE_FILE
 from converters.draft import open_draft
+from converters.files import File
+from converters.gguf_header import read_header
 from ds4jax.runtime.drafters.head import head_bytes
 from pallas_kernels.quant import FORMATS
 from tests.converters.checks import assert_same_model, assert_same_weights, refused
@@ -66,9 +68,9 @@ def test_synthetic_values_have_the_spread_that_is_asked_for(name):
 
 def test_aliased_layers_share_experts_of_a_type_and_the_table_is_a_hole(tmp_path):
     first, _ = write_model(tmp_path / "q.gguf", dataclasses.replace(MIXED, layers=8), 1, 1, 1)
-    with opened(first) as files:
-        gates = [files._stored[f"blk.{layer}.ffn_gate_exps"] for layer in range(8)]
-    assert len({gate.offset_bytes for gate in gates}) == len({gate.type for gate in gates}) == 5
+    with File(first) as file:
+        gates = [tensor for tensor in read_header(file).tensors if "ffn_gate_exps" in tensor.name]
+    assert len(gates) == 8 and len({gate.offset_bytes for gate in gates}) == len({gate.type for gate in gates}) == 5
     assert not any(table(first))
 
 

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def test_a_row_that_is_cut_short_is_named(table, count):
         table.read_scattered(np.arange(-count, 0) % ROWS)
 
 
-@pytest.mark.skipif(not scatter._syscall, reason="needs Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_only_the_missing_rows_are_read_in_bulk(tmp_path):
     (tmp_path / "table").write_bytes(RAW.tobytes())
     out, missing = np.zeros((3, 90), np.uint8), np.array([True, False, True])

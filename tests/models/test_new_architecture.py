@@ -124,7 +124,6 @@ def close(got, want):
 def path(tmp_path_factory):
     metadata = qwen.metadata(SHAPE, 0) | {"tokenizer.ggml.tokens": VOCABULARY, "tokenizer.ggml.merges": MERGES}
     name_map = SimpleNamespace(read_config=lambda *_: KEYS, expected_tensors=lambda *_: TENSORS)
-    name_map.unstacked = lambda config, stored: stored
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(NAME_MAPS, "toy", name_map)
         patch.setitem(ARCHITECTURES, "toy", Toy)
