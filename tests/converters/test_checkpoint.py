@@ -155,7 +155,7 @@ def test_q8_0_refuses_weights_that_it_cannot_hold(granite, out):
 
 def test_a_killed_conversion_says_how_to_resume_and_resumes_to_the_same_bytes(granite, out, tmp_path):
     code = (
-        f"import os, sys, converters; converters.checkpoint.writer.ITEM_BYTES = {ITEM_BYTES}\n"
+        f"import os, sys, converters.checkpoint.writer; converters.checkpoint.writer.ITEM_BYTES = {ITEM_BYTES}\n"
         "converters.convert(*sys.argv[1:], progress=lambda done, total: done > 0.8 * total and os.kill(os.getpid(), 9))"
     )
     assert run_python(code, granite, out) == -signal.SIGKILL

@@ -22,6 +22,7 @@ from converters.checkpoint.manifest import TABLE_FILE
 from converters.draft import open_draft
 from converters.files import File
 from converters.gguf_header import read_header
+from ds4jax.models.base import Compute
 from ds4jax.runtime.drafters.head import head_bytes
 from pallas_kernels.quant import FORMATS
 from tests.converters.checks import assert_same_model, assert_same_weights, refused
@@ -89,7 +90,8 @@ def test_a_draft_head_opens_from_each_kind_of_file(tmp_path):
         for path in [first, second, *others]:
             with contextlib.closing(open_draft(path, model)) as got:
                 assert_same_weights(got, want)
-        assert head_bytes(want, 104) - head_bytes(want, 4) == 100 * 4 * (2 * 16 + 8 // 4)
+        short, long = (head_bytes(want, model, None, Compute("reference", "float32"), n).cache for n in (4, 104))
+        assert long - short == 100 * 4 * (2 * 16 + 8 // 4)
         del head["blk.2.nextn.hc_head_up"]
         with refused("'blk.2.nextn.hc_head_up.weight' is missing"):  # and is not the main model's
             open_draft(write_weights(tmp_path / "part.gguf", main | head), model)
