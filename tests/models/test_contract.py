@@ -21,6 +21,7 @@ from tests.qwen_files import qwen_draft_weights, write_qwen, write_weights
 DEEPSEEK = {"layers": 1, "hash_layers": 0, "lead_ratio": 4, "window": 8, "index_top_k": 2, "experts": 6}
 COMPUTE = Compute("reference", jnp.float32)
 WIDTH, VOCAB = 9, 100  # a step that is longer than the rings' slack; and the ids that a head scores
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek", "qwen")]
 unoptimised = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
 
 
@@ -86,7 +87,7 @@ def assert_same(got, want):
         np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), atol=1e-5, equal_nan=False)
 
 
-@pytest.mark.parametrize("name", ["deepseek", "qwen", "granite"])
+@pytest.mark.parametrize("name", [*SLOW, "granite"])
 def test_sequences_keep_to_their_slots(load, name):
     model, caches = load(name)
     spread, slots = in_slots(caches)
@@ -122,7 +123,7 @@ def test_only_the_distances_between_rope_positions_count(load, name):
     assert np.abs(outputs(lambda positions: 2 * positions) - plain).max() > 0.01 * plain.std()
 
 
-@pytest.mark.parametrize("name", ["deepseek", "qwen"])
+@pytest.mark.parametrize("name", SLOW)
 def test_a_head_remembers_what_a_call_writes_and_scores_the_first_ids(load, name):
     @unoptimised
     def both(head, carry, cache, batch):
