@@ -12,12 +12,13 @@ from ds4jax.worker.child import Death
 
 FORMAT, VERSION = "ds4jax-fault", 1
 MAX_REPORTS = 20
-PACKAGES = ("ds4jax", "jax", "jaxlib", "jax-cuda13-plugin", "flax", "numpy")
+PLUGIN = "jax-cuda13-plugin"
+PACKAGES = ("ds4jax", "jax", "jaxlib", PLUGIN, "flax", "numpy")
 
 
-def _versions() -> dict[str, str]:
-    found = (package for name in PACKAGES for package in importlib.metadata.distributions(name=name))
-    return {"system": platform.platform(), "python": platform.python_version()} | {p.name: p.version for p in found}
+def versions() -> dict[str, str]:
+    """Of the packages that are installed."""
+    return {name: found.version for name in PACKAGES for found in importlib.metadata.distributions(name=name)}
 
 
 def write_report(death: Death, **facts: Any) -> str:
@@ -31,7 +32,7 @@ def write_report(death: Death, **facts: Any) -> str:
         "exit_status": status if status is not None and status >= 0 else None,
         "signal": -status if status is not None and status < 0 else None,
         **facts,
-        "versions": _versions(),
+        "versions": {"system": platform.platform(), "python": platform.python_version()} | versions(),
         "stacks": death.stacks.splitlines(),
     }
     try:

@@ -38,8 +38,8 @@ def test_a_sound_machine_passes(command):
 
 
 def test_failures_stop_nothing_and_name_nobody(command, monkeypatch):
-    write = system._write
-    monkeypatch.setattr(system, "_write", lambda *args: write(*args).at[5].add(1))
+    write = system.write_pattern
+    monkeypatch.setattr(system, "write_pattern", lambda *args: write(*args).at[5].add(1))
     monkeypatch.setattr(system, "_ram", lambda: (Path.home() / "my files" / "absent").read_text())
     result = command("doctor", "/home/some one/models/absent.gguf", "--kernels=none")
     failed = {name for name, status in statuses(result.out).items() if status == "FAILED"}
@@ -59,10 +59,12 @@ def test_a_card_without_the_extra_is_a_failure(monkeypatch):
     monkeypatch.setattr(cuda, "ask", lambda *_: 13020)
     monkeypatch.setattr(cuda, "call", lambda *_: None)
     monkeypatch.setattr(system, "PLUGIN", "no-such-package")
-    status, text, advice = system._driver()
+    (check,) = (check for check in system.system_checks(jax.devices("cpu")[0], None) if check.name == "driver")
+    status, text, advice = check.run()
     assert status == "FAILED" and "CUDA 13.2" in text and "'cuda' extra" in advice
 
 
+@pytest.mark.slow
 def test_random_weights_fail_the_answers_and_the_perplexity(command, tiny_granite, monkeypatch):
     monkeypatch.setattr(model, "ANSWER_TOKENS", 4)
     result = command("doctor", tiny_granite, "--kernels=none", "-c", 132, "--prefill-chunk", 1)  # few programs

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import importlib.metadata
 import mmap
 import os
 import platform
@@ -27,9 +26,9 @@ from ds4jax.memory import machine
 from ds4jax.memory.forecast import SAMPLE_BYTES, link_rate
 from ds4jax.memory.plan import GIB, MIB, size_text
 from ds4jax.runtime.allocator import holds_its_place
-from pallas_kernels import MIN_COMPUTE_CAPABILITY
+from ds4jax.runtime.kernels import MIN_COMPUTE_CAPABILITY
+from ds4jax.worker.reports import PACKAGES, PLUGIN, versions
 
-PLUGIN = "jax-cuda13-plugin"
 LEAST_CUDA = 13
 PATTERN_BYTES = {"gpu": GIB, "cpu": 32 * MIB}
 DISK_SAMPLE_BYTES, READ_BYTES = 64 * MIB, 8 * MIB  # a read is about one of Flash's experts
@@ -37,14 +36,8 @@ SLOW_LINK, SLOW_DISK = 5e9, 0.5e9  # bytes a second: under half of PCIe 3.0 x16,
 LITTLE_BYTES = 3 * GIB  # of memory or disk: what the default model needs
 
 
-def _version(package: str) -> str | None:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(package)
-    return None
-
-
 def _versions() -> Finding:
-    packages = [f"{name} {_version(name) or 'absent'}" for name in ("ds4jax", "jax", "jaxlib", PLUGIN, "flax", "numpy")]
+    packages = [f"{name} {version}" for name, version in (dict.fromkeys(PACKAGES, "absent") | versions()).items()]
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     settings = sorted(name for name in os.environ if name.startswith(("JAX_", "XLA_", "CUDA_VISIBLE")))
     return Finding("ok", f"{', '.join(packages)}\n{system}" + f"\nset: {', '.join(settings)}" * bool(settings))
@@ -63,7 +56,7 @@ def _driver() -> Finding:
     text = f"for CUDA {version // 1000}.{version % 1000 // 10}, with {name.value.decode()}"
     with contextlib.suppress(OSError, IndexError):
         text = re.findall(r"\d+\.[\d.]+", Path("/proc/driver/nvidia/version").read_text())[0] + f", {text}"
-    if not _version(PLUGIN):
+    if PLUGIN not in versions():
         return Finding("FAILED", f"{text}, which JAX cannot use", "install ds4jax's 'cuda' extra")
     if version < 1000 * LEAST_CUDA:
         return Finding("FAILED", text, f"install a driver for CUDA {LEAST_CUDA} or later")
@@ -97,14 +90,14 @@ def _pattern(words: int, mask: Array) -> Array:
     return (lax.iota(jnp.uint32, words) * jnp.uint32(2654435761)) ^ mask
 
 
-_write = jax.jit(_pattern, static_argnums=0)
+write_pattern = jax.jit(_pattern, static_argnums=0)
 _count_wrong = jax.jit(lambda words, mask: (words != _pattern(words.size, mask)).sum())
 
 
 def _memory(device: jax.Device, limits: machine.GpuLimits) -> Finding:
     size = min(PATTERN_BYTES[device.platform], max(MIB, machine.free_device_bytes(device, limits) // 4))
     masks = [jax.device_put(jnp.uint32(mask), device) for mask in (0, 0xFFFFFFFF, 0x55555555, 0xAAAAAAAA)]
-    if wrong := sum(int(_count_wrong(_write(size // 4, mask), mask)) for mask in masks):
+    if wrong := sum(int(_count_wrong(write_pattern(size // 4, mask), mask)) for mask in masks):
         return Finding("FAILED", f"{wrong:,} words came back wrong", "undo any overclocking, and test the hardware")
     return Finding("ok", f"{len(masks)} patterns came back whole from {size_text(size)}")
 
