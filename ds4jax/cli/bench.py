@@ -14,7 +14,7 @@ import typer
 from converters import Ds4jaxError, open_model
 from converters.files import replacing
 from ds4jax.cli.common import MODEL_HELP, UsageError
-from ds4jax.cli.ds4_flags import Backend, CacheExperts, sort_words, with_ds4_flags
+from ds4jax.cli.ds4_flags import sort_words
 from ds4jax.cli.loading import Loading, with_loading
 from ds4jax.cli.sweep import Measurement, Sweep, context_lengths
 from ds4jax.console import say
@@ -95,10 +95,8 @@ def bench(
     show_output: Annotated[bool, typer.Option("--show-output", help="Print the decoded text.")] = False,
     dump_frontier_logits_dir: Annotated[Path | None, typer.Option(help="Gets a JSON file for each length.")] = None,
     forced_acceptance: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Take each draft to be right with this chance, whatever it is.")
+        float | None, typer.Option(min=0, max=1, help="Accept even a wrong draft, with this chance.")
     ] = None,
-    backend: Backend = None,
-    ssd_streaming_cache_experts: CacheExperts = None,
     *,
     loading: Loading,
 ) -> None:
@@ -110,14 +108,13 @@ def bench(
         raise UsageError("give exactly one of --prompt-file and --chat-prompt-file")
     if ctx_start > ctx_max:
         raise UsageError(f"--ctx-start {ctx_start} is past --ctx-max {ctx_max}")
-    if math.isnan(step_mul):
-        raise UsageError("--step-mul is not a number")
+    if math.isnan(step_mul + (forced_acceptance or 0)):
+        raise UsageError("--step-mul and --forced-acceptance must be numbers")
     if ctx_alloc is not None and ctx_alloc < least_context:
         raise UsageError(f"--ctx-alloc must be at least {least_context}")
     drafting = loading.options.mtp if loading.drafts.spec is None else loading.drafts.spec > 1
-    if forced_acceptance is not None and (math.isnan(forced_acceptance) or teacher_forced or not drafting):
-        raise UsageError("--forced-acceptance needs a number, --spec or --mtp, and no --teacher-forced-decode")
-    loading = with_ds4_flags(loading, backend, ssd_streaming_cache_experts)
+    if forced_acceptance is not None and (teacher_forced or not drafting):
+        raise UsageError("--forced-acceptance needs --spec or --mtp, and no --teacher-forced-decode")
     if csv:
         _check_writable(csv)
 

@@ -10,7 +10,6 @@ import ds4jax
 from ds4jax.chat.requests import ChatRequest
 from ds4jax.chat.service import Service
 from ds4jax.checks import checked_seed
-from ds4jax.cli.chat import chat
 from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags
 from ds4jax.cli.loading import DRAFTING, Loading, with_loading
 from ds4jax.console import progress_bar, say
@@ -77,6 +76,8 @@ def run(
         if raw_prompt:
             raise UsageError("--raw-prompt is not for a chat: give -p TEXT or --prompt-file FILE")
         loading.stay_alone("a chat")
+        from ds4jax.cli.chat import chat  # only here, so that other commands run without the line editor
+
         template = ChatRequest(thinking=think, max_tokens=tokens, stop=stop or (), filters=filters, seed=seed)
         with loading.engine(model) as engine:
             runner, tokenizer = ModelRunner(engine.loaded, 1, loading.drafts), engine.tokenizer

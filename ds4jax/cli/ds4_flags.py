@@ -1,17 +1,8 @@
 """The flags of ds4's own programs, which `bench` and `serve` take so that a command line carries over."""
 
-import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal
 
-import typer
-
-from ds4jax.checks import budget_bytes
-from ds4jax.cli.common import UsageError, checking_flags
-from ds4jax.cli.loading import Loading
-
-Backend = Annotated[Literal["cuda", "cpu"] | None, typer.Option(help="The same as --cuda or --cpu.")]
-CacheExperts = Annotated[str | None, typer.Option(help="N slots, or NGB in GiB.")]
+from ds4jax.cli.common import UsageError
 
 # Those that both programs have. Ignoring one changes no answer, and no figure's meaning.
 IGNORED_SWITCHES = {"--warm-weights", "--ssd-streaming-cold", "--quality"}
@@ -54,12 +45,3 @@ def sort_words(
         if flags[flag] is None:
             raise UsageError(f"{flag} needs a value")
     return arguments, flags
-
-
-def with_ds4_flags(loading: Loading, backend: str | None, cache_experts: str | None) -> Loading:
-    if backend and loading.options.device not in ("auto", backend):
-        raise UsageError("give one of --cuda and --cpu, not both")
-    expert_cache = loading.options.expert_cache if cache_experts is None else re.sub("(?i)gb$", "GiB", cache_experts)
-    with checking_flags():
-        budget_bytes("--ssd-streaming-cache-experts", expert_cache)
-    return loading.but(device=backend or loading.options.device, expert_cache=expert_cache)

@@ -4,30 +4,41 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import typer
 
 import ds4jax
+from ds4jax.checks import budget_bytes
 from ds4jax.cli.common import UsageError, checking_flags
 from ds4jax.console import progress_bar, say
 from ds4jax.options import ClusterOptions, DraftOptions, LoadOptions, option
 from ds4jax.runtime.split.peers import join
+from ds4jax.scheduler.metrics import compiles
 
 PATIENCE_SECONDS = 30  # JAX counts a trace within another twice
 DRAFTING = ("spec", "spec_min_p", "mtp", "mtp_vocab")  # flags that mean nothing to some commands
 
 
 @dataclasses.dataclass(frozen=True)
-class _Switches:
-    """In place of `LoadOptions.device`."""
+class _Aliases:
+    """The flags for `LoadOptions.device`, and ds4's for `expert_cache`."""
 
     cuda: bool = option(False, "Fail if there is no NVIDIA GPU.", None, "--cuda", kind=bool)
     cpu: bool = option(False, "Run on the CPU even if there is a GPU.", None, "--cpu", kind=bool)
+    backend: str | None = option(None, "The same as --cuda or --cpu.", kind=Literal["cuda", "cpu"])
+    ssd_streaming_cache_experts: str | None = option(None, "--expert-cache, with GB read as GiB.", budget_bytes)
+
+    def options(self) -> dict[str, str]:
+        if len(devices := {name for name in ("cuda", "cpu") if getattr(self, name) or self.backend == name}) > 1:
+            raise UsageError("give one of --cuda and --cpu, not both")
+        size = re.sub("(?i)gb$", "GiB", self.ssd_streaming_cache_experts or "")
+        return {"device": min(devices, default="auto")} | ({"expert_cache": size} if size else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +59,7 @@ class Loading:
 
     def stay_alone(self, what: str) -> None:
         if self.cluster.coordinator:
-            raise UsageError(
-                f"{what} runs in one process: --coordinator is for run -p, serve, perplexity, bench and plan"
-            )
+            raise UsageError(f"{what} runs in one process, so it takes no --coordinator")
 
     @contextlib.contextmanager
     def engine(self, model: str) -> Iterator[ds4jax.Engine]:
@@ -70,21 +79,17 @@ class Loading:
 @contextlib.contextmanager
 def noting_long_compiling() -> Iterator[None]:
     """Once, so that minutes of it do not look like a hang."""
-    spent_seconds, lock = 0.0, threading.Lock()
+    due_seconds, unsaid = compiles().seconds + PATIENCE_SECONDS, threading.Lock()
 
-    def count(event: str, duration_secs: float, **_: Any) -> None:
-        nonlocal spent_seconds
-        with lock:
-            if event.startswith("/jax/core/compile/") and spent_seconds < PATIENCE_SECONDS:
-                spent_seconds += duration_secs
-                if spent_seconds >= PATIENCE_SECONDS:
-                    say("note: compiling, which can take minutes the first time; the results are kept")
+    def note(event: str, duration_secs: float, **_: Any) -> None:
+        if compiles().seconds >= due_seconds and unsaid.acquire(blocking=False):
+            say("note: compiling, which can take minutes the first time; the results are kept")
 
-    jax.monitoring.register_event_duration_secs_listener(count)
+    jax.monitoring.register_event_duration_secs_listener(note)
     try:
         yield
     finally:
-        jax.monitoring.unregister_event_duration_listener(count)
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def _parameter(field: dataclasses.Field, default: Any) -> inspect.Parameter:
@@ -102,18 +107,15 @@ def _parameter(field: dataclasses.Field, default: Any) -> inspect.Parameter:
 
 def with_loading(*, without: tuple[str, ...] = (), **defaults: Any) -> Callable[[Callable[..., None]], Any]:
     """Shows a command's `loading` parameter to typer as the options' flags."""
-    kinds = LoadOptions, DraftOptions, ClusterOptions, _Switches
+    kinds: list[Any] = [LoadOptions, DraftOptions, ClusterOptions, _Aliases]
     fields = {kind: [f for f in dataclasses.fields(kind) if f.name not in ("device", *without)] for kind in kinds}
     flags = [_parameter(field, defaults.get(field.name, field.default)) for own in fields.values() for field in own]
 
     def decorate(command: Callable[..., None]) -> Any:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
-            *options, switches = (kind(**{f.name: values.pop(f.name) for f in own}) for kind, own in fields.items())
-            if switches.cuda and switches.cpu:
-                raise UsageError("give one of --cuda and --cpu, not both")
-            device = "cuda" if switches.cuda else "cpu" if switches.cpu else "auto"
-            command(loading=Loading(*options).but(device=device), **values)
+            *options, aliases = (kind(**{f.name: values.pop(f.name) for f in own}) for kind, own in fields.items())
+            command(loading=Loading(*options).but(**aliases.options()), **values)
 
         every = [*(own for name, own in inspect.signature(command).parameters.items() if name != "loading"), *flags]
         wrapper.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]

@@ -1,7 +1,6 @@
 """`serve`, with ds4-server's flags."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import math
@@ -17,7 +16,7 @@ import typer
 from ds4jax.chat.service import Service
 from ds4jax.checks import file_path
 from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags
-from ds4jax.cli.ds4_flags import Backend, CacheExperts, sort_words, with_ds4_flags
+from ds4jax.cli.ds4_flags import sort_words
 from ds4jax.cli.loading import Loading, with_loading
 from ds4jax.console import say
 from ds4jax.messages import CacheOptions
@@ -96,8 +95,6 @@ def serve(
     stall_seconds: Annotated[
         float, typer.Option(min=0, help="Restart an engine that makes no progress for so long; 0 never does.")
     ] = 120,
-    backend: Backend = None,
-    ssd_streaming_cache_experts: CacheExperts = None,
     *,
     loading: Loading,
 ) -> None:
@@ -124,9 +121,8 @@ def serve(
     with checking_flags():
         folder = None if kv_disk_dir is None else file_path("--kv-disk-dir", kv_disk_dir)
     ram_bytes, disk_bytes = None if kv_ram_mb == "auto" else int(kv_ram_mb) * MIB, kv_disk_space_mb * MIB
-    loading = with_ds4_flags(loading, backend, ssd_streaming_cache_experts).but(mtp=head)
     cache = CacheOptions(ram_bytes, kv_disk_dir, disk_bytes)
-    load = Load(model, dataclasses.asdict(loading.options), vars(loading.drafts), vars(loading.cluster), cache)
+    load = Load(model, vars(loading.options) | {"mtp": head}, vars(loading.drafts), vars(loading.cluster), cache)
     supervise = functools.partial(Supervisor, load, queue_size=queue, stall_seconds=stall_seconds)
 
     if ignored:

@@ -6,13 +6,15 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TextIO, cast
+from typing import Any, TextIO, cast
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
 
 from ds4jax.folders import state_folder
 from ds4jax.text import read_text
-
-if TYPE_CHECKING:
-    from prompt_toolkit.history import History
 
 DIM, PLAIN, CLEAR_LINE = "\x1b[2m", "\x1b[0m", "\r\x1b[K"
 # Control characters become their Unicode pictures. This goes by the character, since a sequence can span two tokens.
@@ -88,47 +90,31 @@ def piped_lines(screen: Screen) -> Iterator[str]:
             screen.error(f"line {number} of standard input is not UTF-8")
 
 
-def typed_lines() -> Iterator[str]:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
+class PrivateHistory(FileHistory):
+    """If the file cannot be used, the history lasts as long as the chat."""
 
-    keys = KeyBindings()
+    def load_history_strings(self) -> Iterable[str]:
+        with contextlib.suppress(OSError):
+            self.filename = state_folder() / HISTORY
+            yield from super().load_history_strings()
+
+    def store_string(self, string: str) -> None:
+        with contextlib.suppress(OSError, UnicodeError):
+            self.filename = path = state_folder() / HISTORY
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.touch(mode=0o600)
+            path.chmod(0o600)
+            super().store_string(string)
+
+
+def typed_lines() -> Iterator[str]:
+    keys, output = KeyBindings(), create_output(always_prefer_tty=True)
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session: PromptSession[str] = PromptSession(
-        "> ",
-        history=_history(),
-        key_bindings=keys,
-        prompt_continuation="  ",
-        output=create_output(always_prefer_tty=True),
-    )
+    session = PromptSession[str](history=PrivateHistory(HISTORY), key_bindings=keys, output=output)
     while True:
         try:
-            yield session.prompt(handle_sigint=False)
+            yield session.prompt("> ", prompt_continuation="  ", handle_sigint=False)
         except KeyboardInterrupt:
             continue
         except EOFError:
             return
-
-
-def _history() -> "History":
-    from prompt_toolkit.history import FileHistory, InMemoryHistory
-
-    class PrivateHistory(FileHistory):
-        """If the file cannot be used, the history lasts as long as the chat."""
-
-        def load_history_strings(self) -> Iterable[str]:
-            with contextlib.suppress(OSError):
-                yield from super().load_history_strings()
-
-        def store_string(self, string: str) -> None:
-            with contextlib.suppress(OSError, UnicodeError):
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                path.touch(mode=0o600)
-                path.chmod(0o600)
-                super().store_string(string)
-
-    try:
-        return PrivateHistory(path := state_folder() / HISTORY)
-    except OSError:
-        return InMemoryHistory()

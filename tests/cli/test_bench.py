@@ -8,6 +8,7 @@ import pytest
 from ds4jax import Session
 from ds4jax.cli.bench import csv_row
 from ds4jax.cli.sweep import Measurement, Sweep, context_lengths
+from ds4jax.options import DraftOptions
 
 HEADER = (
     "ctx_tokens,prefill_tokens,prefill_tps,gen_tokens,gen_tps,"
@@ -28,9 +29,9 @@ def test_step_rules():
 
 
 def test_the_columns_follow_from_the_times():
-    row = Measurement(300, 100, 0.3, np.zeros(1), [7, 8, 9], [0.5, 0.1, 0.3], 1.0, 4096)
-    assert csv_row(row) == "300,100,333.33,3,3.00,500.000,2,5.00,4096"
-    assert csv_row(Measurement(5, 5, 2.0, np.zeros(1), [], [], 0.0, 0)) == "5,5,2.50,0,0.00,0.000,0,0.00,0"
+    row = Measurement(300, 100, 0.3, np.zeros(1), [7, 8, 9], [0.5, 0.1, 0.3], 4096)
+    assert csv_row(row) == "300,100,333.33,3,3.33,500.000,2,5.00,4096"
+    assert csv_row(Measurement(5, 5, 2.0, np.zeros(1), [], [], 0)) == "5,5,2.50,0,0.00,0.000,0,0.00,0"
 
 
 def test_csv_and_frontier_logits(command, loads, bench, tiny_engine, tiny_granite, text_file, tmp_path):
@@ -84,6 +85,28 @@ def test_decoding_takes_the_best_token_or_the_texts(tiny_engine, forced):
         assert row.decoded == (tokens[row.context :][:3] if forced else best)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("forced", [False, True])
+def test_drafts_change_no_token_and_no_later_row(tiny_engine, forced):
+    sweeps = [
+        list(Sweep(tiny_engine, [10, 11, 12] * 30, [30, 50], drafts, decode=24, teacher_forced=forced))
+        for drafts in (None, DraftOptions(4, 0))
+    ]
+    for plain, drafted in zip(*sweeps, strict=True):
+        assert (drafted.decoded, len(drafted.step_seconds), plain.drafted) == (plain.decoded, 24, 0)
+        np.testing.assert_allclose(drafted.logits, plain.logits, atol=1e-4)
+        assert drafted.accepted == drafted.drafted >= 15 or not forced  # the text repeats
+
+
+def test_figures_at_a_forced_acceptance_say_so(command, loads, bench):
+    words = *bench, "-n", 30, "--spec", 4, "--spec-min-p", 0
+    real, forced = command(*words), command(*words, "--forced-acceptance", 1)
+    header, *rows = forced.out.splitlines()
+    assert header == f"{HEADER},forced_acceptance" and [row.split(",")[9:] for row in rows] == [["1.0"]] * 2
+    assert len(re.findall(r"drafts at \d+: (\d+) of \1 accepted, at a forced chance of 1.0\n", forced.err)) == 2
+    assert "forced" not in real.out + real.err and re.search(r"drafts at \d+: (\d+) of (?!\1 )", real.err)
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -97,7 +120,11 @@ def test_decoding_takes_the_best_token_or_the_texts(tiny_engine, forced):
         ("--cuda --backend cpu", "not both"),
         ("--ssd-streaming-cache-experts many", "--ssd-streaming-cache-experts"),
         ("--quality --metal", "--metal is not supported"),
-        ("--mtp-model=f", "--mtp-model is not supported"),
+        ("--dspark", "--dspark is not supported"),
+        ("--forced-acceptance 0.5", "--spec or --mtp"),
+        ("--forced-acceptance nan --spec 3", "--forced-acceptance"),
+        ("--forced-acceptance 2 --spec 3", "--forced-acceptance"),
+        ("--forced-acceptance 1 --spec 3 --teacher-forced-decode", "no --teacher-forced-decode"),
         ("--threads", "needs a value"),
         ("--speed 11", "no such option: --speed"),
     ],

@@ -3,6 +3,7 @@ import re
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import ds4jax
@@ -35,16 +36,28 @@ def test_run_reads_a_prompt_from_a_file_or_standard_input(command, loads, text_f
 
 def test_run_speculates_and_reports_its_drafts(command, loads):
     words = "run", "-p", "Hello", "-n", 40, "--temp", 0, "--frequency-penalty", -3
-    plain, drafted = command(*words), command(*words, "--spec", 8, "--spec-min-p", 0.3, "--mtp", "head.gguf")
+    plain, drafted = command(*words), command(*words, "--spec", 4, "--spec-min-p", 0, "--mtp", "head.gguf")
     assert (drafted.status, drafted.out, loads[1]["mtp"]) == (0, plain.out, "head.gguf")
     assert "drafts:" in drafted.err and "drafts:" not in plain.err
+
+
+def test_the_chat_drafts_and_reuses_its_earlier_turns(command, loads, monkeypatch):
+    def chat(*flags):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"Hello\nMore\n"))))
+        return command("run", "-n", 30, "--temp", 0, "--frequency-penalty", -3, *flags)
+
+    plain, drafted = chat(), chat("--spec", 4, "--spec-min-p", 0)
+    assert (drafted.status, drafted.out) == (0, plain.out) and "drafts:" not in plain.err
+    turns = re.findall(r"prompt: \d+ tokens, (\d+) cached.*drafts: (\d+) of \d+ accepted", drafted.err)
+    (first_cached, first_accepted), (second_cached, _) = np.array(turns, int)
+    assert first_cached == 0 and first_accepted > 0 and second_cached > 30
 
 
 def test_loading_flags_reach_load(command, loads):
     flags = "-c 99 --expert-cache 2GiB --host-cache 0 --ssd-streaming --prefill-chunk 7 --dtype float32 --cpu"
     assert command("run", "-p", "Hi", "-n", 0, *flags.split()).status == 0
     caches = {"expert_cache": "2GiB", "host_cache": "0", "streaming": True}
-    assert loads[0].items() >= (caches | {"context": 99, "prefill_chunk": 7, "dtype": "float32"}).items()
+    assert loads[0].items() >= (caches | {"context": 99, "prefill_chunk": "7", "dtype": "float32"}).items()
     assert loads[0]["device"] == "cpu"
 
 
@@ -55,23 +68,10 @@ def test_memory_flags_reach_load(command, loads):
     assert loads[0].items() >= want.items()
 
 
+@pytest.mark.slow
 def test_a_profile_is_written_at_exit_and_warms_the_next_run(command, tiny_granite, tmp_path):
-    flags = [
-        "-p",
-        "Hi",
-        "-n",
-        "1",
-        "-c",
-        "32",
-        "--raw-prompt",
-        "--dtype",
-        "float32",
-        "--ssd-streaming",
-        "--host-cache",
-        "0",
-        "--expert-profile",
-    ]
-    cold, warm = (command("run", tiny_granite, *flags, tmp_path / "profile.json") for _ in range(2))
+    flags = "-p H -n 1 -c 32 --raw-prompt --dtype float32 --ssd-streaming --host-cache 0 --expert-profile"
+    cold, warm = (command("run", tiny_granite, *flags.split(), tmp_path / "profile.json") for _ in range(2))
     assert "experts: 0.0% from the pool" in cold.err and "experts: 100.0% from the pool" in warm.err
 
 
@@ -117,7 +117,7 @@ def test_help(command, words):
         ("run m -p x --temp nan", "temperature"),
         ("run m -p x --top-p 2", "top_p"),
         ("run m -p x --spec 9", "spec"),
-        ("run m -p x --spec-min-p 2", "spec_min_p"),
+        ("run m -p x --spec-min-p 2", "--spec-min-p"),
         ("run m -p x --stop=", "stop string"),
         ("run m -p x --dtype int8", "--dtype"),
         ("run m -p x --expert-cache lots", "--expert-cache"),

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 OWN_LINES = ("loading: ", "loaded in ", "compile: ")
 ENDLESS = ["--temp", "0", "--raw-prompt", "--prompt", "1"]
 

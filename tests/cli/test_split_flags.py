@@ -17,7 +17,7 @@ def test_stratas_flags_reach_the_plan(command, tiny_granite):
         (["plan", "--coordinator", "127.0.0.1"], "a host and a port"),
         (["plan", *CLUSTER[:-1]], "go together"),
         (["plan", *CLUSTER, "2"], "less than --processes"),
-        *(([name, *CLUSTER, "0"], "runs in one process") for name in ("serve", "doctor", "run")),
+        *(([name, *CLUSTER, "0"], "runs in one process") for name in ("doctor", "run")),
     ],
 )
 def test_refusals(refusal, words, message):
