@@ -1,12 +1,11 @@
 """One reply in progress: the scheduler's reports go in, and events come out."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 
 from ds4jax.chat.reader import Reader
 from ds4jax.chat.requests import Event, Finish, Logprob, Prefilling, Usage
-from ds4jax.messages import Cancel, Finished, Progress, Report, Token
+from ds4jax.messages import Cancel, Finished, Progress, Report, Token, error_text
 from ds4jax.text import Tokenizer
 from ds4jax.text.messages import Message
 
@@ -24,30 +23,21 @@ class Reply:
         self._prompt_tokens, self._cached_tokens, self._reasoning_tokens = prompt_tokens, 0, 0
         self._tokens: list[int] = []
         self._error = ""
-        self._cancel: Cancel | None = None
-        self._halted = threading.Event()
-
-    def attach(self, cancel: Cancel) -> None:
-        """Reports may have come already, and a stop string among them."""
-        self._cancel = cancel
-        if self._halted.is_set():
-            cancel()
+        self.cancel: Cancel = lambda: None  # until `submit` has returned
 
     def report(self, report: Report) -> None:
         try:
             if isinstance(report, Finished):
                 self._wind_up(report)
-            elif not self._halted.is_set():
+            elif not (self._error or self._reader.stops.stopped):
                 self._advance(report)
         except Exception as error:  # This is the scheduler's thread, which other replies need.
-            self._error = self._error or " ".join(f"{type(error).__name__}: {error}".split())
+            self._error = self._error or error_text(error)
         if isinstance(report, Finished):
             with contextlib.suppress(Exception):  # There is no one left to tell.
                 self._emit(self._finish(report))
-        elif (self._error or self._reader.stops.stopped) and not self._halted.is_set():
-            self._halted.set()
-            if self._cancel:
-                self._cancel()
+        elif self._error or self._reader.stops.stopped:
+            self.cancel()
 
     def _advance(self, report: Report) -> None:
         if isinstance(report, Progress):

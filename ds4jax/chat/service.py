@@ -63,7 +63,7 @@ class Service:
         seeds = (None if request.seed is None else (request.seed + i) % 2**64 for i in range(len(emits)))
         cancels = self._backend.submit(*((asked(seed=seed), r.report) for seed, r in zip(seeds, replies, strict=True)))
         for reply, own in zip(replies, cancels, strict=True):
-            reply.attach(own)
+            reply.cancel = own
 
         def cancel() -> None:
             for own in cancels:

@@ -12,10 +12,11 @@ from aiohttp import web
 from ds4jax.chat.requests import Event
 from ds4jax.chat.service import Service
 from ds4jax.messages import Busy, Cancel
-from ds4jax.server import body, messages
+from ds4jax.server import body
 from ds4jax.server.errors import ApiError
 from ds4jax.server.exchange import FAILURES, Exchange, server_sent
 from ds4jax.server.fields import Body
+from ds4jax.server.messages import Messages
 from ds4jax.server.metrics import STATS
 from ds4jax.server.settings import Settings
 
@@ -43,7 +44,8 @@ class Driver:
     async def opened(self) -> Service:
         """Waits for the model's vocabulary and context, which may be behind a download."""
         if not self.replies.done():
-            await asyncio.wait(map(asyncio.wrap_future, (self.replies, self._closing)), return_when="FIRST_COMPLETED")
+            either = asyncio.wrap_future(self.replies), asyncio.wrap_future(self._closing)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self.replies.done():
             raise ApiError(*FAILURES["cancelled"])
         return self.replies.result()
@@ -74,7 +76,7 @@ class Driver:
 
     async def count_tokens(self, request: web.Request) -> web.Response:
         def count(replies: Service, sent: Body) -> int:
-            return replies.count_tokens(messages.read_request(sent, self._settings))
+            return replies.count_tokens(Messages(sent, self._settings).request)
 
         return web.json_response({"input_tokens": await self._prepare(request, count)})
 

@@ -78,25 +78,6 @@ class Tool(Function):
         refuse("type", self.type, "only tools with their own input_schema are", "custom")
 
 
-def read_request(body: Body, settings: Settings) -> ChatRequest:
-    body.refuse("mcp_servers", "the server runs no tools")
-    body.refuse("container", "the server runs no tools")
-    body.refuse("n", "a request gets one answer", 1)
-    messages = System(body.get("system", Content, "")), *body.get("messages", list[System | User | Assistant], ...)
-    choice = body.get("tool_choice.type", Literal["auto", "none", "any", "tool"], "auto")
-    form = "output_config.format" if body.get("output_config.format", dict) else "output_format"
-    return ChatRequest(
-        messages=[plain for message in messages for plain in message.plain()],
-        tools=[tool.declared() for tool in body.get("tools", list[Tool], [])],
-        tool_choice=TOOL_CHOICES[choice],
-        tool_name=body.get("tool_choice.name", str, ...) if choice == "tool" else None,
-        parallel_calls=not body.get("tool_choice.disable_parallel_tool_use", bool),
-        schema=options.output_schema(body, form),
-        **options.thinking(body, settings),
-        **options.sampling(body, settings),
-    )
-
-
 def _usage(usage: Usage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # here the three add up to the prompt
@@ -110,7 +91,22 @@ def _usage(usage: Usage) -> Json:
 class Messages(Exchange):
     def read(self, body: Body, settings: Settings) -> ChatRequest:
         self._hides_thinking = body.get("thinking.display", str) == "omitted"
-        return read_request(body, settings)
+        body.refuse("mcp_servers", "the server runs no tools")
+        body.refuse("container", "the server runs no tools")
+        body.refuse("n", "a request gets one answer", 1)
+        messages = System(body.get("system", Content, "")), *body.get("messages", list[System | User | Assistant], ...)
+        choice = body.get("tool_choice.type", Literal["auto", "none", "any", "tool"], "auto")
+        form = "output_config.format" if body.get("output_config.format", dict) else "output_format"
+        return ChatRequest(
+            messages=[plain for message in messages for plain in message.plain()],
+            tools=[tool.declared() for tool in body.get("tools", list[Tool], [])],
+            tool_choice=TOOL_CHOICES[choice],
+            tool_name=body.get("tool_choice.name", str, ...) if choice == "tool" else None,
+            parallel_calls=not body.get("tool_choice.disable_parallel_tool_use", bool),
+            schema=options.output_schema(body, form),
+            **options.thinking(body, settings),
+            **options.sampling(body, settings),
+        )
 
     def _message(self, usage: Usage) -> Json:
         head = {"id": f"msg_{self.key}", "type": "message", "role": "assistant", "model": self.model}

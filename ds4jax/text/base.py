@@ -42,9 +42,6 @@ class ChatFormat(abc.ABC):
 
     def turn(self, message: Message, *, reasoning: bool) -> Iterator[Part]:
         """Yields what the model would have drawn to say `message`, without the token that ends the turn."""
-        if message.sampled:
-            yield from message.sampled
-            return
         if reasoning and self.end_of_reasoning:
             yield from (message.reasoning, self._tokenizer.marker(self.end_of_reasoning))
         yield message.content

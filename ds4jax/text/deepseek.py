@@ -61,7 +61,7 @@ class DeepSeekFormat(ChatFormat):
                 yield None
             if message.role == "assistant":
                 yield from (marker(ASSISTANT), marker(THINK if kept else END_THINK))
-                yield from (*self.turn(message, reasoning=kept), marker(EOS))
+                yield from (*(message.sampled or self.turn(message, reasoning=kept)), marker(EOS))
             else:
                 yield from ("\n\n" if in_user_turn else marker(USER), _user_text(message))
             in_user_turn = message.role != "assistant"

@@ -1,6 +1,7 @@
 """Reading a text file, however an editor or a shell saved it."""
 
 import codecs
+import json
 import os
 import re
 import sys
@@ -8,14 +9,6 @@ from pathlib import Path
 
 from converters import Ds4jaxError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
 CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a\x1c-\x1f]")  # not white space, nor the backspace and escape of logs
 ASCII = re.compile(r"[\t\n\r -~]")
 ASCII_PAIR = re.compile(rb"[\t\n\r -~]{2}")
@@ -62,9 +55,8 @@ def _decode(data: bytes, name: str) -> str:
 
 
 def _encoding(sample: bytes, name: str) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if sample.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(sample)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte order mark
+        return marked.removesuffix("-sig").upper()
     if b"\0" not in sample and len(CONTROL.findall(sample.decode("latin-1"))) <= max(1, len(sample) // 20):
         return "UTF-8"
     for encoding in ("UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE"):

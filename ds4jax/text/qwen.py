@@ -55,9 +55,6 @@ class QwenFormat(TemplateFormat):
 
     def turn(self, message: Message, *, reasoning: bool) -> Iterator[Part]:
         marker = self._tokenizer.marker
-        if message.sampled:
-            yield from message.sampled
-            return
         if reasoning:
             yield from (message.reasoning, "\n", marker(END_THINK), "\n\n")
         yield message.content

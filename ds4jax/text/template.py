@@ -82,7 +82,8 @@ class TemplateFormat(ChatFormat):
     def _unmasked(self, prompt: str, messages: Sequence[Message]) -> Iterator[Part]:
         for i, piece in enumerate(STAND_IN.split(prompt)):
             if i % 2:
-                yield from [None] if piece == PLACE else self.turn(messages[int(piece[1:-1])], reasoning=False)
+                message = None if piece == PLACE else messages[int(piece[1:-1])]
+                yield from (message.sampled or self.turn(message, reasoning=False)) if message else [None]
                 continue
             for part in self._tokenizer.split_added(piece):
                 if isinstance(part, str):

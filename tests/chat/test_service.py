@@ -118,9 +118,15 @@ def test_stop_string_that_comes_before_submit_returns_still_cancels(deepseek, to
     def submit(request, report):
         for item in (Progress(0, 0), *map(Token, tokenizer.encode("A.B"))):
             report(item)
-        return lambda: report(Finished("cancelled"))
+        threading.Thread(target=go_on, args=[report]).start()
+        return cancelled.set
 
-    deepseek.backend.submit_one = submit
+    def go_on(report):
+        while not cancelled.wait(0.005):
+            report(Token(5))
+        report(Finished("cancelled"))
+
+    deepseek.backend.submit_one, cancelled = submit, threading.Event()
     outcome = deepseek.ask(stop=["."])
     assert (outcome.text, outcome.finish.reason) == ("A", "stop")
 

@@ -28,12 +28,11 @@ class CallFormat(Protocol):
     marker: str  # the added token
     openers: Sequence[str]  # each begins a block
     lead: str  # what `write` puts before the first marker
+    scanner: Callable[[], Scanner]
     raw_value: tuple[bytes, bytes] | None  # any text may follow the first, up to the second and a marker
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         """Returns the block that follows an answer's text."""
-
-    def scanner(self) -> Scanner: ...
 
     def parse(self, text: str, tools: Sequence[Tool], unmark: Callable[[str], str]) -> ToolCall:
         """Raises `Ds4jaxError` if the call is broken. All that is not markup goes through `unmark`."""

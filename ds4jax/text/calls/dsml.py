@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from converters import Ds4jaxError
-from ds4jax.text.calls.base import json_rule, marked
+from ds4jax.text.calls.base import Scanner, json_rule, marked
 from ds4jax.text.messages import Tool, ToolCall
 from ds4jax.text.values import from_json, to_json
 
@@ -35,6 +35,7 @@ class Dsml:
     marker = MARKER
     openers: Sequence[str] = (f"\n\n{OPEN}", f"\n{OPEN}", OPEN)
     lead = "\n\n<"
+    scanner: Callable[[], Scanner] = DsmlScanner
     raw_value: tuple[bytes, bytes] | None = (b'" string="true">', b"</")
 
     def write(self, calls: Sequence[ToolCall]) -> str:
@@ -43,9 +44,6 @@ class Dsml:
             parameters = "\n".join(_parameter(key, value) for key, value in call.arguments.items())
             lines += [f'<{DSML}invoke name="{call.name}">', parameters, END_CALL]
         return "\n".join([*lines, CLOSE])
-
-    def scanner(self) -> DsmlScanner:
-        return DsmlScanner()
 
     def parse(self, text: str, tools: Sequence[Tool], unmark: Callable[[str], str]) -> ToolCall:
         if not (invoke := INVOKE.match(text)):

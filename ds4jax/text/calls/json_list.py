@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ds4jax.text.calls.base import json_rule, marked
+from ds4jax.text.calls.base import Scanner, json_rule, marked
 from ds4jax.text.messages import Tool, ToolCall, parse_call
 from ds4jax.text.values import from_json, to_json
 
@@ -44,13 +44,11 @@ class JsonList:
         start + space + bracket for start in (marked(MARKER), PLAIN) for space in ("", " ", "\n") for bracket in "[{"
     )
     lead = ""
+    scanner: Callable[[], Scanner] = JsonScanner
     raw_value: tuple[bytes, bytes] | None = None
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         return marked(MARKER) + to_json([{"name": call.name, "arguments": call.arguments} for call in calls])
-
-    def scanner(self) -> JsonScanner:
-        return JsonScanner()
 
     def parse(self, text: str, tools: Sequence[Tool], unmark: Callable[[str], str]) -> ToolCall:
         return parse_call(from_json(unmark(text), "the call"), "the call")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from converters import Ds4jaxError
-from ds4jax.text.calls.base import marked
+from ds4jax.text.calls.base import Scanner, marked
 from ds4jax.text.messages import Tool, ToolCall
 from ds4jax.text.values import from_json, to_json
 
@@ -48,13 +48,11 @@ class XmlFunctions:
         f"{before}{OPEN}{after}<function=" for before in ("\n\n", "\n", "") for after in ("\n", "")
     )
     lead = ""
+    scanner: Callable[[], Scanner] = XmlScanner
     raw_value: tuple[bytes, bytes] | None = None
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         return "\n".join(f"{OPEN}{inside(call)}{CLOSE}" for call in calls)
-
-    def scanner(self) -> XmlScanner:
-        return XmlScanner()
 
     def parse(self, text: str, tools: Sequence[Tool], unmark: Callable[[str], str]) -> ToolCall:
         if not (function := FUNCTION.match(text)) or NEXT_CALL.search(text, function.end()):
