@@ -26,20 +26,19 @@ class RamPages(Pages):
         self._in_ram = self.kv[: len(self.kv) - len(self._rest.kv)]
 
     def _views(self, caches: Caches, slot: int, part: int) -> list[list[np.ndarray]]:
-        """For each stack, its arrays' page. Waits for the launches that use them."""
-        addresses = jax.device_get([cache.kv[0].address for cache in jax.block_until_ready(caches) if cache.kv])
-        leaves: list[Any] = []
-        for address, cache in zip(addresses, self._sparse, strict=True):
-            blocks = PAGE_TOKENS // ratio_of(cache)
-            own = views(address[slot], cache.kv[:2], ratio_of(cache), (part + 1) * blocks)
-            leaves += [*(view[part * blocks :] for view in own), None]
+        """For each stack, its arrays' blocks in a page, up to the context's end. Waits for launches that use them."""
+        sparse, leaves = [cache for cache in jax.block_until_ready(caches) if cache.kv], list[Any]()
+        addresses = jax.device_get([cache.kv[0].address for cache in sparse])
+        for address, cache, like in zip(addresses, sparse, self._sparse, strict=True):
+            own, blocks = views(address[slot], like.kv[:2], ratio_of(like), cache.kv[-1].shape[1]), like.kv[-1].shape[1]
+            leaves += [*(view[part * blocks :][:blocks] for view in own), None]
         return [[leaves[i] for i in members] for _, members in self._in_ram]
 
     def gather(self, caches: Caches, slot: int, part: int, length: int) -> tuple[Stacks, list[Any]]:
-        stacks = []
+        stacks, tokens = [], min(PAGE_TOKENS, length - part * PAGE_TOKENS)
         for (like, _), own in zip(self._in_ram, self._views(caches, slot, part), strict=True):
-            stacks.append(stack := np.stack([view.reshape(PAGE_TOKENS, *like.shape[2:]) for view in own], axis=1))
-            stack[length - part * PAGE_TOKENS :] = 0
+            stacks.append(stack := np.zeros(like.shape, like.dtype))
+            stack[:tokens] = np.stack([view.reshape(-1, *like.shape[2:])[:tokens] for view in own], axis=1)
         rest, finite = self._rest.gather(_on_device(caches), slot, part, length)
         return stacks + rest, [*finite, *(np.isfinite(stack).all() for stack in stacks)]
 
@@ -51,5 +50,5 @@ class RamPages(Pages):
         caches = [cache._replace(kv=own + cache.kv) for cache, own in zip(rest, in_ram, strict=True)]
         for stack, arrays in zip(stacks, self._views(caches, slot, part), strict=False):
             for view, rows in zip(arrays, np.asarray(stack).swapaxes(0, 1), strict=True):
-                view[...] = rows.reshape(view.shape)
+                view[...] = rows.reshape(-1, *view.shape[1:])[: len(view)]
         return caches

@@ -1,4 +1,3 @@
-import contextlib
 from unittest import mock
 
 import jax
@@ -6,20 +5,21 @@ import numpy as np
 import pytest
 
 import ds4jax
+from benchmarks.slots import prefill
 from converters import Ds4jaxError
 from ds4jax.cli.plan import memory_lines
 from ds4jax.experts.link import CudaLink, Link
 from ds4jax.memory.kv_ram import shrunk
-from ds4jax.memory.pages import NotFinite
-from ds4jax.memory.plan import GIB, make_plan, state_size
+from ds4jax.memory.plan import GIB, state_size
 from ds4jax.models.base import LayerCache
 from ds4jax.models.qwen.model import Block, QwenFlashNext
-from ds4jax.options import SamplingParams
-from ds4jax.scheduler.scheduler import Scheduler
+from ds4jax.options import DraftOptions
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Copy, Read, Write
 from pallas_kernels.sparse.records import views
-from tests.memory.test_plan import FLASH
+from tests.memory.answers import answers, assert_greedy, scheduler_for
+from tests.memory.test_plan import FLASH, plan_for
 from tests.qwen_files import KEYS, load_unoptimised, qwen_weights, write_qwen
-from tests.scheduler.test_scheduler import Client
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 
@@ -72,54 +72,74 @@ def test_logits_and_saved_files_are_the_same_bit_for_bit(plain, engine, tmp_path
     np.testing.assert_array_equal(*([session.decode(token) for token in TOKENS[279:]] for session in sessions))
 
 
-def test_sessions_keep_apart_go_back_and_take_a_copy(plain, engine):
-    first, second, want = engine.session(), engine.session(), plain.session()
-    for session, tokens in ((first, TOKENS[:30]), (second, TOKENS[50:90]), (want, TOKENS[:30])):
-        session.prefill(tokens)
-    snapshot = first._snapshot()
-    for token in TOKENS[100:120]:
-        first.decode(token)
-    first._restore(snapshot)
-    for token in TOKENS[90:100]:  # so that its slots hold blocks which the copy replaces
-        second.decode(token)
-    second._state, second._tokens = engine._pages.copy(first._state, 0, second._state, 0, 0, 30), first.tokens
-    due, *got = ([session.decode(token) for token in TOKENS[30:50]] for session in (want, first, second))
+def feed(runner, position, tokens):
+    return [runner.feed(position + index, token) for index, token in enumerate(tokens)]
+
+
+def test_states_keep_apart_and_go_back(plain, engine):
+    first, second, want = (ModelRunner(one.loaded) for one in (engine, engine, plain))
+    for runner, tokens in ((first, TOKENS[:30]), (second, TOKENS[50:90]), (want, TOKENS[:30])):
+        prefill(runner, tokens)
+    tail = first.execute(Read(0, 0, 30))
+    for runner, position in ((first, 30), (second, 40)):  # so that the device holds blocks which the tail replaces
+        feed(runner, position, TOKENS[100:120])
+        runner.execute(Write(0, 0, 30, tail))
+    due, *got = (feed(runner, 30, TOKENS[30:50]) for runner in (want, first, second))
     np.testing.assert_array_equal(got, [due, due])
 
 
 def test_ram_is_used_again_and_is_checked_before_it_is_saved(engine):
-    def address(session):
-        session.prefill(TOKENS[:9])
-        return np.array(session._state.layers[0].kv[0].address[0])
+    def address(runner):
+        prefill(runner, TOKENS[:9])
+        return np.array(runner.caches[0].kv[0].address[0])
 
-    first, session = address(engine.session()), engine.session()
-    assert np.array_equal(address(session), first)
-    scales = views(first, session._state.layers[0].kv[0].slots, 4, 3)[-1]
+    first, runner = address(ModelRunner(engine.loaded)), ModelRunner(engine.loaded)
+    assert np.array_equal(address(runner), first)
+    scales = views(first, runner.caches[0].kv[0].slots, 4, 3)[-1]
     scales[2, 1] = np.nan  # past the end
-    engine._pages.read(session._state, 0, 0, 9)
+    assert runner.execute(Read(0, 0, 9))
     scales[2, 0] = np.nan
-    with pytest.raises(NotFinite):
-        engine._pages.read(session._state, 0, 0, 9)
+    assert runner.execute(Read(0, 0, 9)) is None
 
 
+def test_a_slot_takes_a_copy_of_another_and_writes_nothing_past_its_context(engine):
+    """The context ends in the middle of the second page, where the next slot's RAM begins."""
+    runner = ModelRunner(engine.loaded, 2)
+    prefill(runner, TOKENS[:270], slot=1)
+    prefill(runner, TOKENS[50:90], slot=0)
+    want = [runner.execute(Read(1, part, 270)) for part in (0, 1)]
+    for part in (0, 1):
+        runner.execute(Copy(0, part, 270, 1))
+    assert [[runner.execute(Read(slot, part, 270)) for part in (0, 1)] for slot in (0, 1)] == [want, want]
+
+
+@pytest.mark.slow
 def test_two_are_served_together_and_a_prefix_is_reused(plain, engine):
-    def check(client, prompt):
-        assert client.tokens == plain.logits(prompt + client.tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist()
+    scheduler, prompts = scheduler_for(engine, 2), [TOKENS[:281], TOKENS[100:150]]
+    for prompt, answer in zip(prompts, answers(scheduler, prompts, 40), strict=True):
+        assert_greedy(plain, prompt, answer.tokens)
+    for prompts, cached in (([TOKENS[100:160]], 49), ([TOKENS[:290]] * 2, 280)):
+        later = answers(scheduler, prompts, 12)
+        assert later[0].sequence.cached == cached
+        for answer in later:
+            assert_greedy(plain, prompts[0], answer.tokens)
 
-    greedy, prompts = SamplingParams(temperature=0), [TOKENS[:281], TOKENS[100:150]]
-    with contextlib.closing(Scheduler(engine, queue=2, ram_bytes=1 << 24, folder=None, disk_bytes=0)) as scheduler:
-        clients = [Client(scheduler, prompt, 40, greedy) for prompt in prompts]
-        for client, prompt in zip(clients, prompts, strict=True):
-            check(client, prompt)
-        for prompt, cached in ((TOKENS[100:160], 49), (TOKENS[:290], 280)):
-            check(later := Client(scheduler, prompt, 12, greedy), prompt)
-            assert later.cached == cached
+
+@pytest.mark.slow
+def test_drafts_that_are_kept_or_rolled_back_change_no_bit(plain, engine):
+    def run(one):
+        scheduler, prompts = scheduler_for(one, 2, DraftOptions(4, 0)), [TOKENS[:250], TOKENS[100:110] * 3]
+        found = answers(scheduler, prompts, 60, forced_acceptance=0.7)
+        assert all(0 < answer.sequence.accepted < answer.sequence.drafted for answer in found)
+        return [answer.drawn for answer in found]
+
+    assert run(engine) == run(plain)
 
 
 def test_the_plan_counts_what_is_allocated(engine):
-    plan, held = engine._plan, [engine._state_maker()(batch).layers for batch in (1, 2)]
-    assert plan.state_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(held))
-    assert plan.kv_ram_bytes == sum(spare[0].nbytes for spare in engine._kv_rams[0]._spare.values()) == 3 * 384 * 4 * 10
+    plan, runner = engine.loaded.plan, ModelRunner(engine.loaded, 2)
+    assert plan.state_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(runner.caches))
+    assert plan.kv_ram_bytes == engine.loaded.kv_rams[0].lend(runner, 2).nbytes == 2 * 384 * 4 * 10
     text = "\n".join(memory_lines(plan, gpu=True))
     assert "context of 384 tokens (20 here), 2 at once" in text and "keys and values" in text.partition("RAM")[2]
 
@@ -128,16 +148,15 @@ def test_the_plan_gives_experts_the_gpu_memory_and_takes_their_ram():
     keys = KEYS | {"attention.recurrent_layers": [False] * 12, "attention.compress_ratios": [4] * 12}
     keys |= {"attention.key_length": 256, "ple.layers": []}
     whole = QwenFlashNext.footprint(keys, batch=1, context=2**18, dtype="bfloat16", kv="int8")
-    options = dict.fromkeys(("expert_cache", "host_cache"), "auto") | {"context": 2**18, "prefill_chunk": 512}
-    options |= {"streaming": False, "platform": "gpu", "device_bytes": 16 * GIB, "host_bytes": 32 * GIB}
-    before, after = (make_plan(FLASH, lambda _, x=x: x, **options) for x in (whole, shrunk(whole, 2**15)))
+    options = {"context": 2**18, "prefill_chunk": 512, "device_bytes": 16 * GIB}
+    before, after = (plan_for(FLASH, lambda _, x=x: x, **options) for x in (whole, shrunk(whole, 2**15)))
     layer_bytes = 2**18 * 1088
     assert after.kv_ram_bytes == 12 * layer_bytes and after.scratch_bytes - before.scratch_bytes == layer_bytes
     assert state_size(whole) - after.state_bytes == 12 * (layer_bytes * 7 // 8 - 4 * (2**13 + 2))
     assert after.pool_bytes - before.pool_bytes == pytest.approx(9.5 * layer_bytes, 0.01)
     assert before.host_bytes - after.host_bytes == pytest.approx(0.75 * after.kv_ram_bytes, 0.01)
     with pytest.raises(Ds4jaxError, match=r"keeps 28.7 GiB of keys and values in RAM, but only 25.4 GiB .* parallel$"):
-        make_plan(FLASH, lambda _: shrunk(whole, 2**15), **options, parallel=8)
+        plan_for(FLASH, lambda _: shrunk(whole, 2**15), **options, parallel=9)
 
 
 def test_what_does_not_work_is_refused(model, engine, tiny_granite, monkeypatch):
@@ -154,4 +173,5 @@ def test_what_does_not_work_is_refused(model, engine, tiny_granite, monkeypatch)
     ]:
         with pytest.raises(Ds4jaxError, match=message):
             call()
-    assert not ds4jax.load(model, kv_resident=64, context=64, dtype="float32")._kv_rams
+    monkeypatch.undo()
+    assert not ds4jax.load(model, kv_resident=64, context=64, dtype="float32").loaded.kv_rams

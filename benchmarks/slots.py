@@ -1,0 +1,37 @@
+"""Driving a `ModelRunner` by hand, for a benchmark that needs the state between its steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from converters import Ds4jaxError
+from ds4jax.experts.link import link_to
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Decode, Prefill
+
+
+def prefill(runner: ModelRunner, tokens: Sequence[int], *, start: int = 0, slot: int = 0) -> None:
+    runner.execute(Prefill(slot, start, list(tokens), list(runner.chunks.cut(len(tokens)))))
+
+
+def decode(runner: ModelRunner, count: int) -> list[list[int]]:
+    """The tokens of every slot, each of which has been given a `Start` with `count` remaining."""
+    slots, running = list(range(runner.slots)), True
+    drawn: list[list[int]] = [[] for _ in slots]
+    while (unfinished := min(map(len, drawn)) < count) or running:
+        steps, rows, running = runner.execute(Decode(slots, last=not unfinished))
+        for step in steps:
+            if step.fault.any():
+                raise Ds4jaxError("the logits are not finite")
+            for slot, row in rows.items():
+                drawn[slot] += step.tokens[row, : step.length[row]].tolist()
+    return drawn
+
+
+def overwrite(array: jax.Array, values: Any) -> None:
+    """In place, so that programs which have been compiled see it."""
+    link, held = link_to(array.device), np.ascontiguousarray(values, array.dtype).reshape(array.shape)
+    link.upload(array.block_until_ready().unsafe_buffer_pointer(), held)
+    link.wait()
