@@ -89,6 +89,7 @@ def test_with_every_expert_in_ram_steps_neither_read_nor_call_back(in_ram, logit
     assert traffic.moved_bytes == records * in_ram.pools[0].layout.record_bytes
 
 
+@pytest.mark.slow
 def test_a_streamed_answer_from_the_device_loop_is_the_best_of_the_logits(in_ram):
     answer = in_ram.generate("Hi", temperature=0, max_tokens=20)
     assert spent(in_ram, lambda: list(answer)).guessed

@@ -18,6 +18,7 @@ from converters.checkpoint import orbax_process, writer
 from converters.checkpoint.manifest import JOURNAL, MANIFEST
 from converters.draft import open_draft
 from ds4jax.experts.profile import FORMAT, VERSION, read_profile
+from ds4jax.options import LoadOptions
 from ds4jax.runtime.opening import planned
 from ds4jax.scheduler.block_hashes import BlockHashes, digest
 from ds4jax.scheduler.prefix_cache import PrefixCache
@@ -27,9 +28,8 @@ from tests.model_files import GRANITE_TEMPLATE, rewrite_gguf, write_deepseek, wr
 
 DEEPSEEK = {"layers": 3, "hash_layers": 1, "heads": 2, "index_heads": 2, "experts": 6, "expert_dim": 256}
 GRANITE = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 3}
-AUTO = dict.fromkeys(["dtype", "kv", "gpu_memory", "expert_cache", "host_cache", "prefill_chunk"], "auto")
 SESSION = Path(__file__).parents[1] / "api/session_v1"  # of `write_granite`'s default model
-TRAIL = BlockHashes(digest(b""), range(301))
+HASHES = BlockHashes(digest(b""), range(301))
 
 
 @dataclasses.dataclass
@@ -73,8 +73,7 @@ def _read_weights(files):
 
 def load_model(path):
     """All that `ds4jax.load` does with the files before it compiles, and one prompt."""
-    plan = planned(path, context=None, device="cpu", vram_reserve_mib=0, mtp=None, streaming=False, **AUTO)
-    with plan as (files, *_), contextlib.closing(files):
+    with planned(path, LoadOptions(device="cpu")) as (files, *_), contextlib.closing(files):
         tokenizer = Tokenizer(files.vocabulary, files.architecture)
         _read_weights(files)
         chat = chat_format(tokenizer, files.vocabulary, files.architecture)
@@ -95,18 +94,19 @@ def _resume(source, out):
 
 
 def _cache(folder, engine):
-    return contextlib.closing(PrefixCache(engine._pages, ram_bytes=0, folder=folder, disk_bytes=1 << 30))
+    size_bytes = engine.loaded.pages.size_bytes
+    return contextlib.closing(PrefixCache(size_bytes, ram_bytes=0, folder=folder, disk_bytes=1 << 30))
 
 
 def _load_cache(folder, engine):
     """A cache refuses a file by dropping it."""
     with _cache(folder, engine) as cache, warnings.catch_warnings(record=True, action="always") as caught:
-        if not (length := cache.longest(TRAIL)):
+        if not (length := cache.longest(HASHES)):
             raise Ds4jaxError("the snapshot is not found")
-        for part, name in enumerate(TRAIL.parts(length)):
+        for part, name in enumerate(HASHES.parts(length)):
             if (data := cache.get(name, part, length)) is None:
                 raise Ds4jaxError(str(caught[0].message))
-            assert len(data) == engine._pages.size_bytes(part, length)
+            assert len(data) == engine.loaded.pages.size_bytes(part, length)
 
 
 def write_subjects(root, engine):
@@ -134,7 +134,7 @@ def write_subjects(root, engine):
     session, profile = shutil.copy(SESSION, folder("session") / "talk.state"), folder("profile") / "uses.json"
     profile.write_text(json.dumps({"format": FORMAT, "version": VERSION, "uses": np.eye(2, 8).tolist()}))
     with _cache(root / "cache", engine) as cache:
-        cache.put(TRAIL, 300, lambda part: bytes(engine._pages.size_bytes(part, 300)), shared=0, awaited=())
+        cache.put(HASHES, 300, lambda part: bytes(engine.loaded.pages.size_bytes(part, 300)), shared=0, awaited=())
     (main := open_model(gguf)).close()
     return {
         "GGUF": model(gguf),

@@ -11,7 +11,9 @@ import pytest
 
 import ds4jax
 from benchmarks.agreement import judge
-from ds4jax.runtime.kernels import kernels_off
+from benchmarks.slots import overwrite
+from ds4jax.checks import kernels_off
+from ds4jax.options import LoadOptions
 from ds4jax.runtime.opening import planned
 from pallas_kernels import KERNELS, Kernels, contracts, fallback, simt
 from pallas_kernels.attention import gpu as attention_gpu
@@ -49,33 +51,32 @@ def checked(deepseek):
 
 
 @contextlib.contextmanager
-def altered(engine, weight, value):
-    before = weight.get_value()
+def altered(weight, value):
+    before = np.array(array := weight.get_value())
     try:
-        weight.set_value(before.at[0].set(value))
-        engine._runner.use_weights(engine.model)
+        overwrite(array, array.at[0].set(value))
         yield
     finally:
-        weight.set_value(before)
-        engine._runner.use_weights(engine.model)
+        overwrite(array, before)
 
 
+@pytest.mark.slow
 def test_a_sound_model_passes(checked):
-    assert "checked Pallas kernels (off: caches, delta, hyper, indexer, matmul, mixer, moe, paging, sparse)" in str(
-        checked
-    )
+    assert f"checked Pallas kernels (off: {', '.join(sorted({*KERNELS} - {'attention', 'router'}))})" in str(checked)
     checked.session().prefill(TOKENS)
-    assert checked._runner.checker.worst.keys() == {"attention", "router"}
+    assert checked.loaded.pipeline.stages[0].checker.worst.keys() == {"attention", "router"}
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_layer_is_named_and_one_in_padding_is_none(checked):
-    with altered(checked, checked.model.blocks[1].attention.sinks, MARK):
+    with altered(checked.model.blocks[1].attention.sinks, MARK):
         (session := checked.session()).prefill(TOKENS[:5])
         line = r"^check failed in layer 1 at position 9: attention \S+ differs .* by 2[45]\S*%.* \[1,12,8,128\].*$"
         with pytest.raises(ds4jax.Ds4jaxError, match=line):
             session.prefill(TOKENS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "weight", "words"),
     [
@@ -86,7 +87,7 @@ def test_a_fault_in_one_layer_is_named_and_one_in_padding_is_none(checked):
 def test_a_weight_that_is_not_a_number_is_named(checked, layer, weight, words):
     weight = operator.attrgetter(weight)(checked.model.blocks[layer])
     line = f"in layer {layer} at position 0 and 4 more: {words}"
-    with altered(checked, weight, np.nan), pytest.raises(ds4jax.Ds4jaxError, match=line):
+    with altered(weight, np.nan), pytest.raises(ds4jax.Ds4jaxError, match=line):
         checked.session().prefill(TOKENS[:5])
 
 
@@ -115,9 +116,8 @@ def test_kernels_are_named():
 
 def test_the_plan_allows_for_references(deepseek):
     def scratch(**options):
-        budgets = {"expert_cache": "auto", "host_cache": "auto", "prefill_chunk": 128, "streaming": False}
-        machine = {"device": "auto", "gpu_memory": "auto", "vram_reserve_mib": 0, "dtype": "bfloat16", "kv": "auto"}
-        with on_kernels(), planned(deepseek, context=128, mtp=None, **budgets, **machine, **options) as (files, *rest):
+        chosen = LoadOptions(context=128, prefill_chunk=128, dtype="bfloat16", **options)
+        with on_kernels(), planned(deepseek, chosen) as (files, *rest):
             files.close()
             return rest[-1].scratch_bytes
 
@@ -155,7 +155,8 @@ def test_a_kernel_that_cannot_be_lowered_gives_way_unless_it_was_asked_for_by_na
 
 
 @pytest.mark.parametrize(
-    ("failure", "chunk", "kernels"), [(cannot_compile, 1, "matmul"), (cannot_run, 2, "matmul,hyper")]
+    ("failure", "chunk", "kernels"),
+    [(cannot_compile, 1, "matmul"), pytest.param(cannot_run, 2, "matmul,hyper", marks=pytest.mark.slow)],
 )
 def test_a_kernel_that_fails_a_whole_program_gives_way(failure, chunk, kernels, failures, tmp_path, monkeypatch):
     """It fails for one token: after a chunk of two, there is a state to lose. The cases share no trace."""
@@ -163,18 +164,18 @@ def test_a_kernel_that_fails_a_whole_program_gives_way(failure, chunk, kernels, 
     def kernel(x, *rest):
         return reference.matmul(failure(x) if len(x) == 1 else x, *rest)
 
-    def hidden(session):
-        list(session._chunks(TOKENS[:2]))
-        return session._step(engine._runner.prefill, np.int32([[7]]), np.int32([1]))
+    def logits(session):
+        session.prefill(TOKENS[:2])
+        return session.decode(7)
 
     monkeypatch.setattr(matmul_gpu, "matmul", kernel)
     model = write_granite(tmp_path, num_hidden_layers=1)
     with simt.interpret():
         engine = ds4jax.load(model, context=32, prefill_chunk=chunk, dtype="bfloat16", kernels=kernels, expert_cache=4)
         with pytest.warns(UserWarning, match=r"the matmul kernel .* reference .*planted") as warned:
-            first = hidden(engine.session())
+            first = logits(engine.session())
         assert len(warned) == 1 and list(failures) == ["matmul"]
-        np.testing.assert_array_equal(first, hidden(engine.session()))
+        np.testing.assert_array_equal(first, logits(engine.session()))
 
 
 def test_a_kernel_that_works_alone_is_not_blamed(failures):

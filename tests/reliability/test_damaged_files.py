@@ -3,6 +3,7 @@ import collections
 import json
 import os
 import pickle
+import re
 import shutil
 import struct
 import zipfile
@@ -20,6 +21,7 @@ from tests.reliability.mutate import mutate
 from tests.reliability.subjects import load_model, write_subjects
 
 ROOT = Path(__file__).parents[2]
+FRAMING = "from multiprocessing.connection import Connection\n"
 
 
 @pytest.fixture(scope="module")
@@ -177,6 +179,8 @@ def test_the_source_cannot_unpickle():
     for path in paths:
         text = path.read_text("utf-8")
         assert "allow_pickle" not in text, path
+        if FRAMING in text:  # of its methods, only `recv` unpickles
+            assert not re.search(r"\.recv\b", text := text.replace(FRAMING, "")), path
         if any(name in text for name in banned):
             for node in ast.walk(ast.parse(text)):
                 if isinstance(node, ast.Import | ast.ImportFrom):

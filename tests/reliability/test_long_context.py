@@ -39,6 +39,7 @@ def test_a_step_reads_as_many_rows_with_30k_allocated_as_with_150k(monkeypatch):
     np.testing.assert_array_equal(np.asarray(short, np.float32), np.asarray(long, np.float32))
 
 
+@pytest.mark.slow
 def test_perplexity_does_not_jump_from_4k_to_16k(tmp_path):
     """On one passage, four times over. With random weights, this finds only faults that change the logits' scale."""
     shape = {"layers": 3, "hash_layers": 2, "lead_ratio": 128, "heads": 2, "head_dim": 128, "index_heads": 2}
