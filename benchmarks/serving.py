@@ -97,7 +97,11 @@ def main() -> None:
         rows |= {f"{args.clients} clients": [*others, plain], "the same, one with a schema": [*others, WITH_SCHEMA]}
     if args.forced_acceptance is not None:
         forced, label = {"ds4jax_forced_acceptance": args.forced_acceptance}, f"forced to {args.forced_acceptance}"
-        rows |= {f"{name}, {label}": [own | forced for own in clients] for name, clients in rows.items()}
+        rows |= {
+            f"{name}, {label}": [own | forced for own in clients]
+            for name, clients in rows.items()
+            if "schema" not in name
+        }
     random.seed(0)
     try:
         for name, clients in rows.items():

@@ -64,6 +64,33 @@ def tiny_engine(tiny_granite):
     return ds4jax.load(tiny_granite, context=128, prefill_chunk=32, dtype="float32")
 
 
+@pytest.fixture(params=["in turn", "running ahead", "on the device"])
+def any_loop(request, monkeypatch):
+    """Makes an engine decode as on a CPU, as on several GPUs, and as on one."""
+
+    def use(engine):
+        monkeypatch.setattr(engine.loaded, "runs_ahead", request.param == "running ahead")
+        monkeypatch.setattr(engine.loaded.pipeline.stages[0], "whole", request.param == "on the device")
+        return engine
+
+    return use
+
+
+@pytest.fixture
+def spoil_logits(monkeypatch):
+    """Makes an engine's logits NaN after the token at a position."""
+
+    def spoil(engine, position):
+        def spoilt(caches, batch, taps, decode=engine.loaded.pipeline.decode):
+            logits, tapped = decode(caches, batch, taps)
+            return jax.numpy.where((batch.positions == position)[..., None], np.nan, logits), tapped
+
+        monkeypatch.setattr(engine.loaded.pipeline.stages[0], "whole", False)
+        monkeypatch.setattr(engine.loaded.pipeline, "decode", spoilt)
+
+    return spoil
+
+
 @pytest.fixture(scope="session")
 def pro_file(tmp_path_factory):
     """A DeepSeek with Pro's ratios (128, 128, 4), seven experts, BF16 routers, and Q4_K experts in its last layer."""

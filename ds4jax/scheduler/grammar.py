@@ -82,7 +82,7 @@ class Grammar:
 
 
 def mask_of(tokens: Iterable[int]) -> bytes:
-    bits = sum(1 << token for token in tokens)
+    bits = sum(1 << int(token) for token in tokens)
     return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
 
 

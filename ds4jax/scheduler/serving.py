@@ -125,7 +125,7 @@ class SchedulerThread:
             self._finish_all()
         try:
             scheduler.step(pause=self._experts.due)
-            self._healthy = True
+            self._healthy |= bool(scheduler.running)  # or else the device was not used
         except Exception as error:
             self._healthy = not is_fatal(error)
             if self._on_fatal and not self._healthy:

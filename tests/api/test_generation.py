@@ -1,97 +1,69 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ds4jax import Ds4jaxError, Session
-from ds4jax.api.decoding import Decoding
-from ds4jax.cli.sweep import Scripted, Sweep
-from ds4jax.runtime.sampler import Sampler, SamplingParams
-
-VOCAB = 323
+import ds4jax
+from ds4jax import Ds4jaxError
+from ds4jax.cli.sweep import Script, Sweep
+from ds4jax.options import SamplingParams
+from ds4jax.scheduler.scheduler import Scheduler
+from tests.sampling import alone
 
 
 @pytest.fixture
-def script(tiny_engine, monkeypatch):
-    """Makes the model answer with these tokens. None stands for logits that are not finite."""
+def script(monkeypatch):
+    """Makes the model answer with these tokens."""
 
-    def install(tokens):
-        rows = (jnp.full(VOCAB, jnp.nan) if t is None else jnp.zeros(VOCAB).at[t].set(50) for t in tokens)
-        monkeypatch.setattr(tiny_engine._runner, "replays", False)
-        for method in ("prefill", "decode"):
-            monkeypatch.setattr(Session, method, lambda *_: next(rows))
+    def install(tokens, real=Scheduler.sequence):
+        monkeypatch.setattr(Scheduler, "sequence", lambda *arguments: real(*arguments, Script(tokens)))
 
     return install
 
 
-@pytest.fixture(params=["step by step", "in bursts", "in queued bursts"])
-def any_loop(request, tiny_engine, monkeypatch):
-    monkeypatch.setattr(tiny_engine._runner, "replays", "bursts" in request.param)
-    monkeypatch.setattr(tiny_engine._runner, "queues", "queued" in request.param)
-
-
-@pytest.mark.usefixtures("any_loop")
-def test_greedy_tokens_are_the_best_of_the_logits(tiny_engine):
-    answer, count = tiny_engine.generate("Hello", temperature=0, max_tokens=40), 40
+def test_greedy_tokens_are_the_best_of_the_logits(tiny_engine, any_loop):
+    answer, count = any_loop(tiny_engine).generate("Hello", temperature=0, max_tokens=40), 40
     assert "".join(answer) == tiny_engine.tokenizer.decode(answer.tokens)
     assert (len(answer.tokens), answer.finish_reason) == (count, "length")
     assert tiny_engine.logits(answer.prompt_tokens + answer.tokens[:-1])[-count:].argmax(1).tolist() == answer.tokens
 
 
-def test_compiling_bursts_runs_two_steps_that_change_nothing(tiny_engine, tokens, monkeypatch):
-    runner, left = tiny_engine._runner, []
-
-    def watched(*args, real=runner.burst):
-        state, burst = real(*args)
-        left.append(int(burst.chooser.place))
-        return state, burst
-
-    monkeypatch.setattr(runner, "replays", True)
-    monkeypatch.setattr(runner, "burst", watched)
-    (session := tiny_engine.session()).prefill(tokens[:9])
-    before = jax.device_get(jax.tree.map(jnp.copy, session._state))
-    Decoding(session, Scripted.of(tiny_engine, [], 19)).compile([1], decode=True)
-    assert left == [1, 1]
-    jax.tree.map(np.testing.assert_array_equal, session._state, before)
-
-
-@pytest.mark.usefixtures("any_loop")
-def test_every_loop_draws_what_the_sampler_does(tiny_engine):
+def test_every_loop_samples_by_the_book(tiny_engine, any_loop):
     options = {"temperature": 3, "frequency_penalty": 0.5}
-    list(answer := tiny_engine.generate("Hi", seed=7, max_tokens=40, **options))
-    sampler = Sampler(SamplingParams(**options), 7, answer.prompt_tokens, VOCAB, jax.devices()[0])
-    logits = tiny_engine.logits(answer.prompt_tokens + answer.tokens[:-1])[len(answer.prompt_tokens) - 1 :]
-    assert [int(sampler(row)[1]) for row in logits] == answer.tokens
+    list(answer := any_loop(tiny_engine).generate("Hi", seed=7, max_tokens=40, **options))
+    assert answer.tokens == alone(tiny_engine, answer.prompt_tokens, 40, SamplingParams(**options), 7)
 
 
-@pytest.mark.usefixtures("any_loop")
+def test_answers_that_are_read_in_turn_or_dropped_do_not_disturb_each_other(tiny_engine, any_loop):
+    def start(seed):
+        return any_loop(tiny_engine).generate("Hi", seed=seed, max_tokens=40, temperature=3)
+
+    next(start(0))
+    one, other = start(1), start(2)
+    assert sum(1 for _ in zip(one, other, strict=False)) > 5
+    for seed, answer in (1, one), (2, other):
+        list(answer), list(again := start(seed))
+        assert answer.tokens == again.tokens
+
+
 @pytest.mark.parametrize("forced", [False, True])
-def test_a_sweep_goes_back_after_decoding(tiny_engine, tokens, forced):
-    logits = tiny_engine.logits(tokens[:60])
+def test_a_sweep_goes_back_after_decoding(tiny_engine, any_loop, tokens, forced):
+    logits = any_loop(tiny_engine).logits(tokens[:60])
     for row in Sweep(tiny_engine, tokens, [20, 40], decode=19, teacher_forced=forced):
         np.testing.assert_allclose(row.logits, logits[row.context - 1], atol=1e-4)
-        assert len(row.decoded) == len(row.step_seconds) == 19
+        assert (len(row.decoded), len(row.step_seconds), row.prefill_tokens) == (19, 19, 20)
         assert (row.decoded == tokens[row.context :][:19].tolist()) == forced
 
 
-@pytest.mark.usefixtures("any_loop")
-@pytest.mark.parametrize("decode", [0, 2])
-def test_a_sweep_prefills_no_token_twice(tiny_engine, tokens, monkeypatch, decode):
-    sweep = Sweep(tiny_engine, tokens, [20, 40], decode=decode, teacher_forced=False)
-    monkeypatch.setattr(sweep._session, "_new_state", None)
-    assert [row.prefill_tokens for row in sweep] == [20, 20]
-
-
-def test_nothing_compiles_once_the_clock_runs(tiny_engine, monkeypatch, caplog):
-    prefill = Session.prefill
-    monkeypatch.setattr(Session, "prefill", lambda *arguments: caplog.clear() or prefill(*arguments))
+@pytest.mark.parametrize("spec", [0, 3])
+def test_nothing_compiles_once_the_clock_runs(tiny_granite, monkeypatch, caplog, spec):
+    engine, real = ds4jax.load(tiny_granite, context=96, prefill_chunk=32, dtype="float32"), Scheduler.sequence
+    monkeypatch.setattr(Scheduler, "sequence", lambda *arguments: said.append(caplog.text) or real(*arguments))
     with jax.log_compiles():
-        jax.jit(lambda: 0)()
-        assert "Compiling" in caplog.text
-        list(tiny_engine.generate("Hi", max_tokens=4, temperature=0, top_k=2))  # a sampler that is new here
-    assert "Compiling" not in caplog.text
+        said, answer = [], engine.generate("Hi", max_tokens=40, top_k=2, frequency_penalty=-3, spec=spec)
+        list(answer)
+    assert "Compiling" in caplog.text and said == [caplog.text] and bool(answer.accepted) == bool(spec)
 
 
 def test_a_seed_repeats_an_answer(tiny_engine):
@@ -131,8 +103,8 @@ def test_a_full_context_ends_the_answer(tiny_engine, max_tokens):
     assert (len(answer.prompt_tokens), len(answer.tokens), answer.finish_reason) == (125, 3, "length")
 
 
-def test_logits_that_are_not_finite_fail_the_answer(tiny_engine, script):
-    script([40, None, 40])
+def test_logits_that_are_not_finite_fail_the_answer(tiny_engine, spoil_logits):
+    spoil_logits(tiny_engine, len(tiny_engine.prompt_tokens("Hi")))
     with pytest.raises(Ds4jaxError, match="token 2 of the answer are not finite"):
         list(tiny_engine.generate("Hi"))
 

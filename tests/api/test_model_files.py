@@ -10,6 +10,8 @@ from converters import open_model
 from converters.source import SourceModel
 from tests.model_files import rewrite_gguf
 
+pytestmark = pytest.mark.slow
+
 
 def assert_close(got, want):
     np.testing.assert_allclose(got, want, atol=1e-3, rtol=0)

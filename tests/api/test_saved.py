@@ -2,13 +2,14 @@ import random
 import stat
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import ds4jax
-from ds4jax import Ds4jaxError
+from ds4jax import Ds4jaxError, Session
 from ds4jax.memory import pages
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Write
 from tests.model_files import write_granite
 
 TOKENS = [5, 6, 7]
@@ -21,10 +22,12 @@ def saved(tiny_engine, tmp_path):
     return tmp_path / "talk"
 
 
-def test_a_file_of_version_1_opens_without_a_prefill(tiny_engine):
+def test_a_file_of_version_1_opens_without_a_prefill(tiny_engine, monkeypatch):
+    want = tiny_engine.logits([*TOKENS, 8])[-1]
+    monkeypatch.setattr(ModelRunner, "prefill", None)
     session = tiny_engine.restore(Path(__file__).with_name("session_v1"))
-    assert session.tokens == TOKENS and session._state
-    np.testing.assert_allclose(session.decode(8), tiny_engine.logits([*TOKENS, 8])[-1], atol=1e-4)
+    assert session.tokens == TOKENS
+    np.testing.assert_allclose(session.decode(8), want, atol=1e-4)
 
 
 def test_a_file_is_private_and_an_empty_session_can_be_saved(tiny_engine, saved):
@@ -35,8 +38,8 @@ def test_a_file_is_private_and_an_empty_session_can_be_saved(tiny_engine, saved)
 
 def test_another_layout_is_computed_again_from_the_tokens(tiny_engine, saved, monkeypatch):
     monkeypatch.setattr(pages, "REVISION", pages.REVISION + 1)
+    monkeypatch.setattr(pages.Pages, "write", None)
     session = tiny_engine.restore(saved)
-    assert session._state is None
     np.testing.assert_allclose(session.decode(8), tiny_engine.logits([*TOKENS, 8])[-1], atol=1e-4)
 
 
@@ -57,11 +60,12 @@ def test_any_damage_is_refused_by_name(tiny_engine, saved):
 
 
 def test_a_save_that_fails_leaves_the_old_file_and_the_session(tiny_engine, saved):
-    session, before = tiny_engine.restore(saved), saved.read_bytes()
+    session, before = Session(runner := ModelRunner(tiny_engine.loaded), saved), saved.read_bytes()
     for place, cause in ((saved.parent, "not a regular file"), (saved.parent / "no/such", "No such file")):
         with pytest.raises(Ds4jaxError, match=cause):
             session.save(place)
-    session._state = jax.tree.map(lambda x: x * np.nan if x.dtype == np.float32 else x, session._state)
+    session.decode(8)
+    runner.execute(Write(0, 0, 4, b"\xff" * runner.size_bytes(0, 4)))
     with pytest.raises(Ds4jaxError, match="not finite"):
         session.save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]

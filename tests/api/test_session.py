@@ -1,4 +1,5 @@
 import math
+import time
 
 import jax
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 
 import ds4jax
 from ds4jax import Ds4jaxError
+from ds4jax.runtime import feeder
 from ds4jax.runtime.chunks import CHUNK_SIZES, Chunks
+from ds4jax.runtime.stage import Stage
 from tests.model_files import write_granite
 
 
@@ -31,35 +34,28 @@ def test_cut_avoids_padding_unless_experts_would_stream_again():
     assert list(Chunks(4096, streaming=True).cut(4097)) == [(4096, 4096), (1, 32)]
 
 
-def test_a_snapshot_can_be_restored_again_and_again(pro, tokens, pro_logits):
-    session = pro.session()
-    session.prefill(tokens[:126])
-    snapshot = session._snapshot()
-    assert snapshot.size_bytes > 0
-    for _ in range(2):
-        session.prefill(tokens[:40])  # rewrites the window, and ends a compressor's group
-        session._restore(snapshot)
-        assert session.position == 126
-    assert_close(session.prefill(tokens[126:]), pro_logits[-1])
+def test_decode_goes_on_whatever_comes_between_its_calls(tiny_engine, any_loop, tokens, tmp_path):
+    want, (one, other) = tiny_engine.logits(tokens[:30]), (any_loop(tiny_engine).session() for _ in range(2))
+    between = {
+        3: lambda: other.decode(5),
+        6: lambda: time.sleep(2 * feeder.PATIENCE_SECONDS),
+        9: lambda: one.save(tmp_path / "talk"),
+        12: lambda: one.prefill(tokens[13:17]),
+        19: lambda: list(tiny_engine.generate("Hi", max_tokens=2)),
+        22: lambda: tiny_engine.pools,
+    }
+    while (position := one.position) < 30:
+        logits = one.decode(tokens[position])
+        assert_close(logits + 0, want[position])
+        between.get(position, lambda: None)()
+    assert_close(tiny_engine.restore(tmp_path / "talk").decode(tokens[10]), want[10])
 
 
-def test_a_snapshot_whose_past_was_overwritten_is_still_right(pro, tokens, pro_logits):
-    session = pro.session()
-    session.prefill(tokens[:10])
-    early = session._snapshot()
-    session.prefill(tokens[10:30])
-    late = session._snapshot()
-    session._restore(early)
-    session.prefill(tokens[100:140])
-    session._restore(late)
-    assert_close(session.decode(tokens[30]), pro_logits[30])
-
-
-def test_sessions_do_not_disturb_each_other(pro, tokens, pro_logits):
-    one, other = pro.session(), pro.session()
+def test_sessions_do_not_disturb_each_other(tiny_engine, tokens):
+    one, other = tiny_engine.session(), tiny_engine.session()
     one.prefill(tokens[:20])
     other.prefill(tokens[50:90])
-    assert_close(one.decode(tokens[20]), pro_logits[20])
+    assert_close(one.decode(tokens[20]), tiny_engine.logits(tokens[:21])[20])
 
 
 @pytest.mark.parametrize(
@@ -83,16 +79,17 @@ def test_bad_tokens_leave_the_session_as_it_was(tiny_engine, tokens, bad, messag
     assert_close(session.decode(tokens[3]), tiny_engine.logits(tokens[:4])[3])
 
 
-def test_the_context_fills_to_its_last_place(tiny_engine, tokens):
-    session = tiny_engine.session()
-    session.prefill(tokens[:127])
+def test_the_context_fills_to_its_last_place(tiny_engine, any_loop, tokens):
+    session = any_loop(tiny_engine).session()
+    session.prefill(tokens[:126])
+    session.decode(tokens[126])
     assert_close(session.decode(tokens[127]), tiny_engine.logits(tokens[:128])[127])
     with pytest.raises(Ds4jaxError, match="do not fit"):
         session.decode(1)
 
 
 def test_an_interrupt_between_chunks_leaves_the_session_as_it_was(tiny_engine, tokens, monkeypatch):
-    session, prefill = tiny_engine.session(), tiny_engine._runner.prefill
+    session, prefill = tiny_engine.session(), Stage.prefill
     session.prefill(tokens[:5])
 
     def interrupted(*arguments):
@@ -100,29 +97,29 @@ def test_an_interrupt_between_chunks_leaves_the_session_as_it_was(tiny_engine, t
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tiny_engine._runner, "prefill", interrupted)
+        patch.setattr(Stage, "prefill", interrupted)
         session.prefill(tokens[50:120])
     assert session.position == 5
     assert_close(session.decode(tokens[5]), tiny_engine.logits(tokens[:6])[5])
 
 
 def test_a_prefill_that_runs_out_of_memory_goes_on_in_smaller_chunks(tiny_engine, tokens, monkeypatch):
-    prefill, want = tiny_engine._runner.prefill, tiny_engine.logits(tokens[:120])[-1]
+    prefill, want = Stage.prefill, tiny_engine.logits(tokens[:120])[-1]
     answer = "".join(tiny_engine.generate("1" * 100, raw=True, max_tokens=4, temperature=0))
 
-    def cramped(state, tokens, lengths):
-        if tokens.size > 32:
-            jax.tree.map(lambda leaf: leaf.delete(), state)
+    def cramped(stage, caches, batch, *rest):
+        if batch.tokens.size > 32:
+            jax.tree.map(lambda leaf: leaf.delete(), caches)
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-        return prefill(state, tokens, lengths)
+        return prefill(stage, caches, batch, *rest)
 
-    monkeypatch.setattr(tiny_engine._runner, "prefill", cramped)
-    monkeypatch.setattr(tiny_engine._runner, "prepare", lambda *_, **__: None)
+    monkeypatch.setattr(Stage, "prefill", cramped)
+    monkeypatch.setattr(Stage, "prepare", lambda *_, **__: None)
     (session := tiny_engine.session()).prefill(tokens[:9])
-    monkeypatch.setattr(tiny_engine._chunks, "largest", 128)
+    monkeypatch.setattr(tiny_engine.loaded.chunks, "largest", 128)
     with pytest.warns(UserWarning, match="a chunk of 128 tokens ran out of memory: going on with 32"):
         assert_close(session.prefill(tokens[9:120]), want)
-    tiny_engine._chunks.largest = 128
+    tiny_engine.loaded.chunks.largest = 128
     with pytest.warns(UserWarning, match="going on with 32"):
         assert "".join(tiny_engine.generate("1" * 100, raw=True, max_tokens=4, temperature=0)) == answer
 
@@ -143,6 +140,7 @@ def test_an_unused_context_takes_no_ram(tmp_path):
     assert psutil.Process().memory_info().rss - before < 2**28
 
 
+@pytest.mark.slow
 def test_a_restored_deepseek_session_goes_on_bit_for_bit(pro, tokens, tmp_path):
     """From inside a group, from the end of a page, and from the next page."""
     session, ids = pro.session(), np.tile(tokens, 2)
@@ -150,5 +148,5 @@ def test_a_restored_deepseek_session_goes_on_bit_for_bit(pro, tokens, tmp_path):
         session.prefill(ids[session.position : length])
         session.save(tmp_path / "talk")
         restored = pro.restore(tmp_path / "talk")
-        assert restored._state and restored.tokens == ids[:length].tolist()
+        assert restored.tokens == ids[:length].tolist()
         np.testing.assert_array_equal(restored.prefill(ids[length:][:9]), session.prefill(ids[length:][:9]))

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ds4jax.models.base import Batch
 from ds4jax.runtime import programs, steps
 from ds4jax.runtime.allocator import MAX_TRIES, Replay, fenced
 
@@ -26,7 +27,7 @@ def test_scattered_buffers_leave_one_without_fences():
 def test_a_program_with_a_callback_is_compiled_once_and_its_arguments_cost_no_python(caplog):
     def python_calls(count):
         def step(fixed, carried, inputs):
-            return steps._end_part(carried + sum(fixed)), (2 * inputs, jnp.asarray(1.0))
+            return jax.pure_callback(lambda x: x, carried, carried + sum(fixed)), (2 * inputs, jnp.asarray(1.0))
 
         fixed, carried, calls = [jnp.ones(2) for _ in range(count)], jnp.zeros(2), []
         caplog.clear()
@@ -44,13 +45,11 @@ def test_a_program_with_a_callback_is_compiled_once_and_its_arguments_cost_no_py
     assert python_calls(40) < python_calls(1) + 39
 
 
-def test_a_step_in_parts_gives_the_same_hidden_state(tiny_engine, monkeypatch):
+def test_a_step_in_parts_gives_the_same_output(tiny_engine, monkeypatch):
     def step(in_parts):
-        inputs = tiny_engine.model, tiny_engine.pools, tiny_engine.new_state(), np.int32([[5]]), np.int32([1])
-        program = jax.jit(lambda *args: steps.run_model(*args, in_parts=in_parts)[0]).lower(*inputs)
-        return program.compile()(*inputs), program.as_text().count("buffer_python")
+        batch = Batch(np.int32([[5]]), np.int32([0]), np.int32([1]))
+        run = jax.jit(lambda *args: steps.run_model(*args, in_parts=in_parts)[0])
+        return run(tiny_engine.model, tiny_engine.pools, tiny_engine.new_state().layers, batch)
 
     monkeypatch.setattr(steps, "PART_ENDS", (1,))
-    (whole, no_ends), (parted, ends) = step(False), step(True)
-    assert (no_ends, ends) == (0, 1)
-    np.testing.assert_allclose(parted, whole, atol=1e-5)
+    np.testing.assert_allclose(step(True), step(False), atol=1e-5)

@@ -11,7 +11,7 @@ WIDTH = 48
 step = jax.jit(ds4jax.step)
 
 
-@pytest.fixture(params=["pro", "tiny_engine"])
+@pytest.fixture(params=[pytest.param("pro", marks=pytest.mark.slow), "tiny_engine"])
 def engine(request):
     return request.getfixturevalue(request.param)
 
@@ -39,7 +39,7 @@ def test_sequences_of_a_batch_advance_apart(engine, tokens):
     assert np.isfinite([first, third, fourth]).all()
 
 
-def test_padding_and_unused_log_rows_change_nothing(engine, tokens):
+def test_padding_and_unused_cache_rows_change_nothing(engine, tokens):
     def run(filler, padding):
         state = engine.new_state(2)
         layers = [x._replace(kv=jax.tree.map(lambda y: jnp.full_like(y, filler), x.kv)) for x in state.layers]

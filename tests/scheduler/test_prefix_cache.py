@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from ds4jax import Ds4jaxError
-from ds4jax.memory.pages import PAGE_TOKENS, NotFinite
+from ds4jax.memory.pages import PAGE_TOKENS
 from ds4jax.scheduler import stores
 from ds4jax.scheduler.block_hashes import BlockHashes, digest
 from ds4jax.scheduler.prefix_cache import PrefixCache
@@ -15,9 +15,8 @@ PART_BYTES = 100_000
 SYSTEM = [7] * (2 * PAGE_TOKENS + 5)
 
 
-class EqualParts:
-    def size_bytes(self, part, length):
-        return PART_BYTES
+def size_bytes(part, length):
+    return PART_BYTES
 
 
 def hashes(tokens, model=b""):
@@ -41,7 +40,7 @@ def on_disk(tmp_path):
     def reopen(parts=100):
         while opened:
             opened.pop().close()
-        opened.append(PrefixCache(EqualParts(), ram_bytes=0, folder=tmp_path / "kv", disk_bytes=parts * 105_000))
+        opened.append(PrefixCache(size_bytes, ram_bytes=0, folder=tmp_path / "kv", disk_bytes=parts * 105_000))
         return opened[0]
 
     yield reopen
@@ -60,7 +59,7 @@ def test_the_longest_prefix_is_found_after_a_restart_and_only_by_its_model(on_di
     assert cache.longest(hashes([1, *tokens[1:]])) == cache.longest(hashes(tokens, model=b"other")) == 0
     assert all(cache.get(name, 0, 700) == content(name) for name in hashes(tokens).parts(700))
     files = [tmp_path / "kv", *(tmp_path / "kv").iterdir()]
-    assert len(files) == 2 + 4 + 2  # with the lock: four tips share two pages
+    assert len(files) == 2 + 4 + 2  # with the lock: four tails share two pages
     assert not any(stat.S_IMODE(file.stat().st_mode) & 0o077 for file in files)
 
 
@@ -131,9 +130,7 @@ def test_a_damaged_page_is_dropped_with_what_rests_on_it(on_disk, tmp_path, dama
 
 def test_a_state_that_is_not_finite_leaves_nothing(on_disk):
     def read(part):
-        if part == 2:
-            raise NotFinite
-        return bytes(PART_BYTES)
+        return None if part == 2 else bytes(PART_BYTES)
 
     (cache := on_disk()).put(hashes([1] * 600), 600, read, shared=0, awaited=())
     assert cache.tiers["disk"].used_bytes == 0

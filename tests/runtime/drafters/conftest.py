@@ -1,29 +1,48 @@
+import dataclasses
 import itertools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ds4jax.runtime.drafters.base import Draft
-from ds4jax.runtime.drafters.lookup import LookupDrafter
-from ds4jax.runtime.drafters.pacing import Pacer
+from ds4jax.models.base import LayerCache
+from ds4jax.runtime.drafters.pacing import Costs
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Oracle:
+    """Random weights defeat every drafter. This one knows the text."""
+
+    text: jax.Array
+    taps = ()
+    cost = 0.0
+
+    def cache_shapes(self, batch, context):
+        return LayerCache((), ())
+
+    def observe(self, cache, taps, batch):
+        return cache
+
+    def propose(self, cache, batch, choose, min_p, most):
+        return cache, jnp.take(self.text, batch.starts[:, None] + 1 + jnp.arange(most), mode="clip"), batch.lengths
 
 
 @pytest.fixture
-def oracle(monkeypatch):
-    """Random weights defeat every drafter. This one knows a plain answer, and spoils one draft a pass, in turn."""
+def free_drafts(monkeypatch):
+    """After one right guess, every draft is checked."""
+    monkeypatch.setattr("ds4jax.runtime.decoder.assumed_costs", lambda *_, **__: Costs(0, 0))
 
-    def install(plain, size, kind=LookupDrafter, right=(7, 0, 3, 1, 6, 2, 5, 4), paced=False):
-        text, turns = np.array(plain.prompt_tokens + plain.tokens + [0] * size, np.int32), itertools.cycle(right)
 
-        def propose(self, history, sampler, limit):
-            if (count := next(turns)) is None:
-                return None
-            tokens = text[None, len(history) - 1 :][:, :size].copy()
-            tokens[0, 1 + count : 2 + count] ^= 1
-            return Draft(tokens, np.array([1 + limit], np.int32))
+@pytest.fixture
+def oracle(monkeypatch, free_drafts):
+    """Gives an engine a drafter that has a plain answer's tokens right in runs of these lengths, in turn."""
 
-        monkeypatch.setattr(kind, "propose", propose)
-        if not paced:
-            monkeypatch.setattr(Pacer, "limit", lambda self, most: most)
+    def install(engine, plain, right=(7, 0, 3, 1, 6, 2, 5, 4)):
+        flags = itertools.cycle(flag for run in right for flag in [0] * run + [1])
+        answer = [token ^ next(flags) for token in plain.tokens[2:]]
+        text = np.resize(np.int32([*plain.prompt_tokens, *plain.tokens[:2], *answer]), engine.context)
+        monkeypatch.setattr(engine.loaded, "head", Oracle(text))
 
     return install

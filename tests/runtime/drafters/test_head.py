@@ -12,19 +12,21 @@ import ds4jax
 from benchmarks.synthetic import SHAPES, write_draft
 from converters import open_model
 from converters.draft import open_draft
-from ds4jax import Session
-from ds4jax.models.base import Batch, read_config
+from ds4jax.models.base import Batch, Compute, read_config
 from ds4jax.models.deepseek.config import Config
 from ds4jax.models.deepseek.model import Block
-from ds4jax.runtime.drafters.head import HeadDrafter, head_bytes
-from ds4jax.runtime.sampler import Sampler, SamplingParams
+from ds4jax.options import DraftOptions, SamplingParams
+from ds4jax.runtime.drafters.head import head_bytes
+from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.weights import FileWeights
+from ds4jax.runtime.work import Decode, Prefill, Start
 from tests.model_files import write_deepseek
 
 SHAPE = {"layers": 1, "lead_ratio": 4, "window": 16, "experts": 7, "expert_dim": 256}
 PROMPT = "The quick brown fox jumps over the lazy dog."  # the last window of it spans two chunks
 ROWS = 64  # of the reference's layer
 EPSILON = 1e-6
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +58,10 @@ def reference(engine, model_file, draft_file):
     main = open_model(model_file)
     files = open_draft(draft_file, main)
     block = Block(
-        FileWeights(files, jax.devices()[0], lambda _: None), read_config(Config, files.config), 0, engine._compute
+        FileWeights(files, jax.devices()[0], lambda _: None),
+        read_config(Config, files.config),
+        0,
+        engine.loaded.compute,
     )
     shapes = engine.model.footprint(files.config, batch=1, context=ROWS, dtype="float32").state[0]
     files.close(), main.close()
@@ -77,7 +82,9 @@ def reference(engine, model_file, draft_file):
         return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + EPSILON)
 
     def drafts(text):
-        x = np.concatenate([np.asarray(hidden)[0, :length] for hidden, length in engine.session()._chunks(text[:-1])])
+        cuts = list(engine.loaded.chunks.cut(len(text) - 1))
+        outputs = ModelRunner(engine.loaded).prefill(Prefill(0, 0, text[:-1], cuts))
+        x = np.concatenate([np.array(carry)[0, :length] for carry, (length, _) in zip(outputs, cuts, strict=True)])
         following = list(text[1:])
         for _ in range(3):
             token = (w["mtp.0.enorm"] * rms(w["token_embd"][following])) @ w["mtp.0.e_proj"].T
@@ -91,53 +98,45 @@ def reference(engine, model_file, draft_file):
     return drafts
 
 
-def run(engine, **options):
-    answer = engine.generate(PROMPT, raw=True, **{"max_tokens": 12, "temperature": 0} | options)
-    list(answer)
-    return answer
+def test_drafts_follow_the_equations_after_a_prompt_and_after_rollbacks(engine, reference):
+    """Acceptance is forced, so that steps keep every number of drafts."""
+    runner, text, kept = ModelRunner(engine.loaded, 1, DraftOptions(4)), engine.tokenizer.encode(PROMPT), set()
+    assert len(text) in range(34, 44)
+    runner.execute(Prefill(0, 0, text[:-1], list(runner.chunks.cut(len(text) - 1))))
+    runner.execute(Start(0, text, [], 40, SamplingParams(temperature=0), seed=1, forced_acceptance=0.6))
+    while len(text) < ROWS - 7:
+        (step,) = runner.execute(Decode([0], last=True)).steps
+        text, kept = [*text, *step.tokens[0, : step.length[0]].tolist()], kept | {int(step.length[0])}
+        assert step.next_tokens[0].tolist() == [text[-1], *(logits.argmax() for logits in reference(text))]
+    assert len(kept) >= 3
+
+    got, caches = [], runner.caches[-1]
+    batch = Batch(np.int32([[text[-1]]]), np.int32([len(text) - 1]), np.int32([3]))
+
+    def choose(logits, drafts, index):
+        jax.debug.callback(got.append, logits[0], ordered=True)
+        return logits.argmax(1)
+
+    def propose(min_p):
+        return jax.jit(lambda head, cache: head.propose(cache, batch, choose, min_p, 3)[2])(engine.loaded.head, caches)
+
+    want = np.stack(list(reference(text)))
+    sureness = np.asarray(jax.nn.softmax(want).max(1))
+    min_p = (sureness.min() + np.sort(sureness)[1]) / 2
+    assert propose(0).tolist() == [3]
+    jax.effects_barrier()
+    np.testing.assert_allclose(got, want, atol=1e-3, rtol=0, equal_nan=False)
+    assert propose(min_p).tolist() == [sureness.argmin()]  # drafts end at the first doubt
 
 
-def test_drafts_follow_the_equations_after_a_prompt_and_after_rollbacks(engine, reference, oracle, monkeypatch):
-    plain, real, seen = run(engine, spec=0), HeadDrafter.propose, {}
-    oracle(plain, 4, HeadDrafter, right=(3, 0, None, 2))
-    scripted = HeadDrafter.propose
-
-    def watched(self, history, sampler, limit):
-        logits = []
-        draft = real(self, history, lambda row: logits.append(row) or sampler(row), 3)
-        seen[tuple(history)] = draft, logits
-        return scripted(self, history, sampler, limit)
-
-    monkeypatch.setattr(HeadDrafter, "propose", watched)
-    answer = run(engine, spec_min_p=0)
-
-    assert answer.tokens == plain.tokens and answer.accepted >= 5 and len(plain.prompt_tokens) in range(34, 48)
-    del seen[(0,)]  # from compiling
-    assert len(seen) >= 4
-    for text, (draft, logits) in seen.items():
-        want = np.stack(list(reference(np.array(text))))
-        np.testing.assert_allclose(logits, want, atol=1e-3, rtol=0, equal_nan=False)
-        assert (draft.tokens.tolist(), draft.length.tolist()) == ([[text[-1], *want.argmax(1)]], [4])
-
-
-def test_the_head_changes_no_answer_and_compiles_nothing_once_the_clock_runs(engine, monkeypatch, caplog):
-    options = {"temperature": 1.5, "seed": 3, "max_tokens": 20}
-    plain, chunks = run(engine, spec=0, **options), Session._chunks
-    monkeypatch.setattr(Session, "_chunks", lambda *arguments: caplog.clear() or chunks(*arguments))
-    with jax.log_compiles():
-        answer = run(engine, spec_min_p=0, **options)
-    assert "Compiling" not in caplog.text
-    assert answer.tokens == plain.tokens and answer.drafted > 0
-
-
-@pytest.mark.parametrize(("min_p", "length"), [(0.1, 4), (0.5, 2), (0.95, 1)])
-def test_drafts_end_at_the_first_doubt_and_share_the_models_noise(engine, monkeypatch, min_p, length):
-    rows = [jnp.full(384, np.log((1 - p) / 383), jnp.float32).at[9].set(np.log(p)) for p in (0.9, 0.2, 0.9)]
-    given = iter(rows)
-    monkeypatch.setattr(engine._draft_head, "logits", lambda _: next(given))
-    mine, models = (Sampler(SamplingParams(temperature=3), 1, [0], 384, jax.devices()[0]) for _ in range(2))
-    draft = HeadDrafter(engine._draft_head, 4, min_p).propose(np.array([7], np.int32), mine, 3)
-    assert (draft.tokens.tolist(), int(draft.length[0])) == ([[7, *(int(models(row)[1]) for row in rows)]], length)
+def test_a_head_that_scores_some_ids_drafts_only_those_and_changes_no_answer(
+    engine, model_file, draft_file, free_drafts
+):
+    partial = ds4jax.load(model_file, mtp=draft_file, mtp_vocab=200, context=ROWS, prefill_chunk=32, dtype="float32")
+    options = {"raw": True, "temperature": 50, "min_p": 0, "seed": 3, "max_tokens": 60, "spec_min_p": 0}
+    plain, drafted = engine.generate("a", spec=0, **options), partial.generate("a", **options)
+    assert ("".join(drafted), drafted.tokens) == ("".join(plain), plain.tokens)
+    assert 10 < drafted.accepted <= sum(token < 200 for token in plain.tokens) < 45
 
 
 def test_a_draft_file_that_is_no_head_fails_the_load(model_file):
@@ -147,5 +146,7 @@ def test_a_draft_file_that_is_no_head_fails_the_load(model_file):
 
 def test_the_plan_is_told_the_heads_bytes(model_file, draft_file):
     files = open_draft(draft_file, main := open_model(model_file))
-    assert head_bytes(files) == pytest.approx(draft_file.stat().st_size, rel=0.01)
+    assert head_bytes(files, main, None, Compute("reference", "float32"), 1).weights == pytest.approx(
+        draft_file.stat().st_size, rel=0.01
+    )
     files.close(), main.close()

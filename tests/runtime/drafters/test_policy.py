@@ -1,10 +1,13 @@
 """What is drafted, and how much of it."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ds4jax.runtime.drafters.lookup import MAX_MATCH, LookupDrafter, longest_match
-from ds4jax.runtime.drafters.pacing import Pacer, assumed_costs
+from ds4jax.models.base import Batch, LayerCache
+from ds4jax.runtime.drafters.lookup import MAX_MATCH, Lookup, longest_match
+from ds4jax.runtime.drafters.pacing import UNTRIED, assumed_costs
 
 COSTS = [
     assumed_costs("gpu", streaming=False),
@@ -23,7 +26,8 @@ def test_the_match_is_the_longest_and_then_the_latest():
             for length in range(1, min(place, MAX_MATCH) + 1)
             if text[place - length : place] == text[-length:]
         ]
-        assert longest_match(np.array(text, np.int32)) == max(matches, default=(0, 0))
+        length, place = jax.jit(longest_match)(np.int32(text + [0] * (50 - len(text))), len(text) - 1)
+        assert (length, place * (length > 0)) == max(matches, default=(0, 0))
 
 
 @pytest.mark.parametrize(
@@ -38,32 +42,44 @@ def test_the_match_is_the_longest_and_then_the_latest():
     ],
 )
 def test_lookup(text, min_p, want):
-    draft = LookupDrafter(8, min_p).propose(np.array(list(text.encode()), np.int32), None, 4)
-    assert want == (draft and bytes(draft.tokens[0, : draft.length[0]].tolist()).decode())
+    ids = jnp.array([list(text.encode())])
+    cache, batch = LayerCache((), ids.at[0, -1].set(0)), Batch(ids[:, -1:], jnp.array([len(text) - 1]), jnp.array([4]))
+    _, drafts, (count,) = Lookup().propose(cache, batch, None, min_p, 7)
+    assert want == (text[-1] + bytes(drafts[0, :count].tolist()).decode() if count else None)
 
 
-def speed(pacer, costs, right, tokens):
-    """Relative to plain decoding, when each draft is right with this probability."""
-    rng, made, spent = np.random.default_rng(0), 0, 0.0
-    while made < tokens:
-        asked = pacer.limit(7)
-        accepted = int(np.cumprod(rng.random(asked) < right).sum())
-        pacer.record(asked, accepted)
-        made, spent = made + 1 + accepted, spent + 1 + (asked and costs.fixed + asked * costs.per_draft)
-    return made / spent
+@jax.jit
+def paced(pacing, costs, right):
+    """Steps in which these drafts are right. Gives the speed relative to plain decoding, and the last count."""
+
+    def step(pacing, right):
+        asked = pacing.best_count(costs, 0, jnp.array([True]), 7)
+        accepted = jnp.minimum(asked, jnp.cumprod(right).sum())
+        pacing = pacing._replace(guess=jnp.array([1])).record(asked, accepted, right[:1])
+        return pacing, (1 + accepted, 1 + (asked > 0) * costs.wide + asked * costs.per_token, asked)
+
+    pacing, (made, spent, asked) = jax.lax.scan(step, pacing, right)
+    return pacing, made.sum() / spent.sum(), asked[-1, 0]
+
+
+def steps(chance, count):
+    return np.int32(np.random.default_rng(0).random((count, 7)) < chance)
+
+
+FRESH = jax.tree.map(np.atleast_1d, UNTRIED)
 
 
 @pytest.mark.parametrize("costs", COSTS)
-@pytest.mark.parametrize("right", [0, 0.2, 0.4, 0.6])
-def test_bad_drafts_cost_little(costs, right):
-    assert speed(Pacer(costs), costs, right, 2000) > 0.95
+@pytest.mark.parametrize("chance", [0, 0.2, 0.4, 0.6])
+def test_bad_drafts_cost_little(costs, chance):
+    assert paced(FRESH, costs, steps(chance, 2000))[1] > 0.95
 
 
 @pytest.mark.parametrize("costs", COSTS)
 def test_drafting_stops_when_the_text_changes_and_resumes_when_it_changes_back(costs):
-    pacer = Pacer(costs)
+    pacing = FRESH
     for _ in range(2):
-        speed(pacer, costs, 1, 200)
-        assert pacer.limit(7) == 7
-        speed(pacer, costs, 0, 60)
-        assert pacer.limit(7) <= 1
+        pacing, speed, asked = paced(pacing, costs, steps(1, 60))
+        assert asked == 7 and speed > 1.3
+        pacing, _, asked = paced(pacing, costs, steps(0, 60))
+        assert asked == 0
