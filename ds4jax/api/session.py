@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float32
 
@@ -67,7 +66,7 @@ class Session:
         """Appends tokens, and yields the logits after each, a few positions at a time."""
         with self._appending(tokens) as ids:
             for carry, length in self._chunks(ids):
-                rows = min(LOGIT_ROWS, jax.tree.leaves(carry)[0].shape[1])
+                rows = min([LOGIT_ROWS, *(size for size in self._runner.chunks.sizes if size >= length)])
                 for first in range(0, length, rows):
                     yield np.asarray(self._model.pipeline.logits(carry, first, rows))[0, : length - first]
 
