@@ -180,7 +180,8 @@ def test_the_source_cannot_unpickle():
         text = path.read_text("utf-8")
         assert "allow_pickle" not in text, path
         if FRAMING in text:  # of its methods, only `recv` unpickles
-            assert not re.search(r"\.recv\b", text := text.replace(FRAMING, "")), path
+            assert not re.search(r"\.recv\b", text), path
+            text = text.replace(FRAMING, "")
         if any(name in text for name in banned):
             for node in ast.walk(ast.parse(text)):
                 if isinstance(node, ast.Import | ast.ImportFrom):
