@@ -2,7 +2,7 @@
 
 It needs the `cuda` extra, and no GPU. The shapes are DeepSeek V4 Flash's, and some of Qwen's.
 
-python -m benchmarks.compile_kernels 8.6 [--tokens 1 2048] [--only TEXT]
+python -m benchmarks.compile_kernels 8.6 [--tokens 1 2048] [--batch 1] [--only TEXT]
 """
 
 import argparse
@@ -68,6 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("architecture", choices=ARCHITECTURES)  # one: Mosaic keeps a process's first
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2048])
+    parser.add_argument("--batch", type=int, default=1, help="sequences, each with so many tokens")
     parser.add_argument("--only", default="", help="compile the cases whose name holds this")
     args = parser.parse_args()
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
@@ -80,7 +81,7 @@ def main() -> None:
     except RuntimeError as error:
         parser.exit(1, f"error: this needs the 'cuda' extra: {str(error).splitlines()[0]}\n")
     for tokens in args.tokens:
-        every = every_case(tokens)
+        every = every_case(tokens, args.batch)
         for case in (case for case in every if args.only in case.name):
             print(f"{tokens:5} tokens  {case.name:32} {report(case, device)}", flush=True)
 

@@ -1,6 +1,6 @@
 """Times each kernel at the real models' shapes, by the GPU's own clock, beside the card's measured limits.
 
-python -m benchmarks.kernels [--tokens 1 2048] [--only TEXT]
+python -m benchmarks.kernels [--tokens 1 2048] [--batch 1] [--only TEXT]
 """
 
 import argparse
@@ -37,6 +37,7 @@ def device_seconds(operation: Any, *operands: Any) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2048])
+    parser.add_argument("--batch", type=int, default=1, help="sequences, each with so many tokens")
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
     args = parser.parse_args()
     if jax.default_backend() != "gpu":
@@ -47,7 +48,7 @@ def main() -> None:
     rate = 2 * 8192**3 / max(device_seconds(jnp.dot, data[0], data[1]).values())
     print(f"{jax.devices()[0].device_kind}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s in bfloat16")
     for tokens in args.tokens:
-        for case in (case for case in runnable_cases(tokens) if args.only in case.name):
+        for case in (case for case in runnable_cases(tokens, args.batch) if args.only in case.name):
             times = device_seconds(functools.partial(case.operation, backend="gpu"), *case.operands())
             seconds, kernels = sum(times.values()), [f"{t * 1e6:.1f}" for name, t in times.items() if "mosaic" in name]
             print(

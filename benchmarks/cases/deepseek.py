@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.cases.operands import (
-    SLOTS,
     Case,
+    Step,
     choices,
     experts_case,
     floats,
@@ -42,9 +42,9 @@ MATRICES = {  # name: format, rows, columns, groups
 }
 
 
-def _positions(tokens: int) -> Array:
+def _positions(step: Step) -> Array:
     """The last ends a group of every compressor."""
-    return jnp.arange(4 * ROWS - tokens, 4 * ROWS)[None]
+    return step.positions(4 * ROWS - step.tokens)
 
 
 def _router_and_shared(tokens: int) -> Case:
@@ -56,18 +56,30 @@ def _router_and_shared(tokens: int) -> Case:
     return Case("router and shared SwiGLU", project, operands, size_bytes, 2 * tokens * (EXPERTS + 2 * HIDDEN) * EMBED)
 
 
-def _caches(ratio: int, groups: int, widths: tuple[int, ...], tokens: int, kv: str) -> Case:
+def _caches(ratio: int, groups: int, widths: tuple[int, ...], step: Step, kv: str) -> Case:
+    batch, tokens = step
+
     def compression(width: int) -> Compression:
-        values, bias = in_parts(1, tokens, groups * width), floats(ratio, groups * width)
-        tail, rows = floats(1, groups * ratio + SLACK, 2 * groups * width), random_rows(4 * ROWS // ratio, width, kv)
+        values, bias = in_parts(batch, tokens, groups * width), floats(ratio, groups * width)
+        tail, rows = (
+            floats(batch, groups * ratio + SLACK, 2 * groups * width),
+            random_rows(batch, 4 * ROWS // ratio, width, kv=kv),
+        )
         return Compression(values, values, bias, floats(width), tail, rows)
 
     def operands() -> tuple[Any, ...]:
-        latent, key = (Normed(in_parts(1, tokens, width), floats(width)) for width in (1024, WIDTH))
-        return latent, key, normal(1, WINDOW + SLACK, WIDTH), list(map(compression, widths)), _positions(tokens), SLOTS
+        latent, key = (Normed(in_parts(batch, tokens, width), floats(width)) for width in (1024, WIDTH))
+        return (
+            latent,
+            key,
+            normal(batch, WINDOW + SLACK, WIDTH),
+            list(map(compression, widths)),
+            _positions(step),
+            step.slots,
+        )
 
     operation = functools.partial(update_caches, frequencies=FREQUENCIES, epsilon=1e-6)
-    size_bytes = 8 * max(tokens, ratio) * groups * sum(widths)
+    size_bytes = 8 * batch * max(tokens, ratio) * groups * sum(widths)
     in_place = 1 + (3 if kv == "int8" else 2) * len(widths)
     return Case(f"caches at ratio {ratio} {kv}", operation, operands, size_bytes, 0, in_place)
 
@@ -91,38 +103,40 @@ def _top(tokens: int, rows: int) -> Case:
     return Case(f"indexer top of {rows}", functools.partial(top_rows, top=TOP), operands, 4 * tokens * rows, 0)
 
 
-def _on_rows(tokens: int, kv: str) -> Iterator[Case]:
-    yield _caches(4, 2, (WIDTH, 128), tokens, kv)
-    yield _caches(128, 1, (WIDTH,), tokens, kv)
+def _on_rows(step: Step, kv: str) -> Iterator[Case]:
+    batch, tokens = step
+    yield _caches(4, 2, (WIDTH, 128), step, kv)
+    yield _caches(128, 1, (WIDTH,), step, kv)
 
     def counts(count: int) -> Array:
-        return jnp.full((1, tokens), count)
+        return jnp.full(step, count)
 
     def attention_operands() -> tuple[Any, ...]:
-        window = normal(1, WINDOW + tokens, WIDTH), _positions(tokens)
-        rows = random_rows(ROWS, WIDTH, kv), counts(TOP), choices(tokens, ROWS, TOP)[None]
-        return normal(1, tokens, HEADS, WIDTH), jnp.zeros(HEADS), *window, *rows, SLOTS, SLOTS
+        window = normal(batch, WINDOW + tokens, WIDTH), _positions(step)
+        rows = random_rows(batch, ROWS, WIDTH, kv=kv), counts(TOP), choices(step.rows, ROWS, TOP).reshape(*step, TOP)
+        return normal(batch, tokens, HEADS, WIDTH), jnp.zeros(HEADS), *window, *rows, step.slots, step.slots
 
     def score_operands() -> tuple[Any, ...]:
-        queries, weights = normal(1, tokens, HEADS, 128), in_parts(1, tokens, HEADS)
-        return queries, _positions(tokens), weights, random_rows(ROWS, 128, kv), counts(ROWS), SLOTS
+        queries, weights = normal(batch, tokens, HEADS, 128), in_parts(batch, tokens, HEADS)
+        return queries, _positions(step), weights, random_rows(batch, ROWS, 128, kv=kv), counts(ROWS), step.slots
 
     attend = functools.partial(windowed_attention, window=WINDOW, frequencies=FREQUENCIES, epsilon=1e-6)
     size_bytes, flops = 2 * WINDOW * WIDTH + TOP * row_bytes(WIDTH, kv), 4 * tokens * HEADS * (WINDOW + TOP) * WIDTH
-    yield Case(f"attention {kv}", attend, attention_operands, size_bytes, flops)
+    yield Case(f"attention {kv}", attend, attention_operands, batch * size_bytes, batch * flops)
     score, size_bytes = functools.partial(score_rows, frequencies=FREQUENCIES), ROWS * row_bytes(128, kv)
-    yield Case(f"indexer scores {kv}", score, score_operands, size_bytes, 2 * tokens * HEADS * ROWS * 128)
+    yield Case(f"indexer scores {kv}", score, score_operands, batch * size_bytes, 2 * step.rows * HEADS * ROWS * 128)
 
 
-def cases(tokens: int) -> Iterator[Case]:
+def cases(step: Step) -> Iterator[Case]:
     """Attention and the indexer are at a context of 32,768."""
+    tokens = step.rows
     yield from (matmul_case(name, *matrix, tokens) for name, matrix in MATRICES.items())
     yield experts_case("IQ2_XXS", "Q2_K", tokens, (EMBED, HIDDEN, EXPERTS, ACTIVE))
     yield experts_case("Q4_K", "Q4_K", tokens, (EMBED, HIDDEN, EXPERTS, ACTIVE))
     yield _router_and_shared(tokens)
     yield from _routers(tokens)
-    yield from _on_rows(tokens, "bfloat16")
-    yield from _on_rows(tokens, "int8")
+    yield from _on_rows(step, "bfloat16")
+    yield from _on_rows(step, "int8")
 
     def hyper_operands() -> tuple[Any, ...]:
         return floats(tokens, 4, EMBED), in_parts(tokens, 24, splits=16), floats(3), floats(24), floats(EMBED)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.cases.deepseek import ACTIVE, EXPERTS
-from benchmarks.cases.operands import SLOTS, Case, floats
+from benchmarks.cases.operands import Case, Step, floats
 from pallas_kernels.mailbox import post, receive
 from pallas_kernels.mailbox.layout import MAX_MASKS, row_words
 from pallas_kernels.paging import fetch, fetch_ahead, place
@@ -49,17 +49,18 @@ def mailbox_cases(tokens: int) -> Iterator[Case]:
         yield Case("mailbox receive", receiving, lambda: (ints(2), ints(()), True, floats(tokens, vocab)), 0, 0)
 
 
-def record_cases(tokens: int) -> Iterator[Case]:
-    ints, entries = functools.partial(jnp.zeros, dtype=jnp.int32), 513 if tokens == 1 else 65536
+def record_cases(step: Step) -> Iterator[Case]:
+    batch, tokens = step
+    ints, entries = functools.partial(jnp.zeros, dtype=jnp.int32), min(513 * tokens, 65536)
 
     def pair(rows: int) -> Any:
-        return jax.tree.map(jnp.zeros_like, (row_shapes(1, rows, 2, 256, dtype="int8"),) * 2)
+        return jax.tree.map(jnp.zeros_like, (row_shapes(batch, rows, 2, 256, dtype="int8"),) * 2)
 
     def stored() -> tuple[Any, ...]:
-        return ints((1, 2)), pair(tokens), ints(1), ints(1), SLOTS
+        return ints((batch, 2)), pair(tokens), ints(batch), ints(batch), step.slots
 
     def staged() -> tuple[Any, ...]:
-        return ints((1, 2)), pair(32768), ints((1, entries)), ints((1, entries)), SLOTS
+        return ints((batch, 2)), pair(32768), ints((batch, entries)), ints((batch, entries)), step.slots
 
     yield Case("store rows", functools.partial(store_rows, ratio=4), stored, 0, 0)
     yield Case("stage blocks", functools.partial(stage_blocks, ratio=4), staged, 0, 0, in_place=4)

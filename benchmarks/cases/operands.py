@@ -16,7 +16,22 @@ from pallas_kernels.moe import run_experts
 from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.rows import Rows, encode, row_shapes
 
-SLOTS = np.zeros(1, np.int32)  # a lone sequence's step names its slot
+
+class Step(NamedTuple):
+    batch: int
+    tokens: int  # of each sequence
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.tokens
+
+    @property
+    def slots(self) -> Any:
+        """A lone sequence's step names its slot. A batch has them all, in order."""
+        return np.zeros(1, np.int32) if self.batch == 1 else None
+
+    def positions(self, start: int) -> Array:
+        return jnp.tile(start + jnp.arange(self.tokens), (self.batch, 1))
 
 
 class Case(NamedTuple):
@@ -41,8 +56,8 @@ def floats(*shape: int) -> Array:
     return normal(*shape, dtype=jnp.float32)
 
 
-def random_rows(count: int, width: int, kv: str) -> Rows:
-    return encode(normal(1, count, width), row_shapes(1, count, width, dtype=kv))
+def random_rows(*shape: int, kv: str) -> Rows:
+    return encode(normal(*shape), row_shapes(*shape, dtype=kv))
 
 
 def row_bytes(width: int, kv: str) -> int:

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.cases.operands import (
-    SLOTS,
     Case,
+    Step,
     experts_case,
     floats,
     in_parts,
     matmul_case,
     normal,
     random_matrix,
+    random_rows,
     row_bytes,
 )
 from pallas_kernels.caches import SLACK, Normed
@@ -26,7 +27,7 @@ from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.mixer import Written, mix_streams
 from pallas_kernels.quant import FORMATS
 from pallas_kernels.router import route_beside_shared, route_by_softmax
-from pallas_kernels.rows import Rows, encode, row_shapes
+from pallas_kernels.rows import Rows
 from pallas_kernels.sparse import Caches, Inputs, attend_blocks, masked_gpu, score_blocks, update_blocks
 
 STREAMS, EMBED, RANK, EXPERTS, ACTIVE, SHARED = 4, 2560, 320, 512, 10, 640
@@ -58,65 +59,71 @@ def _beside(tokens: int, format_name: str) -> Case:
     return Case(f"route beside shared {format_name}", operation, operands, size_bytes, 2 * tokens * EMBED * SHARED)
 
 
-def _delta(tokens: int, heads: int = 48, key_heads: int = 16, width: int = 128) -> Case:
-    shapes = recurrence_shapes(1, heads=heads, key_heads=key_heads, width=width, taps=4)
+def _delta(step: Step, heads: int = 48, key_heads: int = 16, width: int = 128) -> Case:
+    batch, tokens = step
+    shapes = recurrence_shapes(batch, heads=heads, key_heads=key_heads, width=width, taps=4)
     channels, values = shapes.history.shape[-1], heads * width
 
     def operands() -> tuple[Any, ...]:
-        wide, gates = in_parts(1, tokens, channels + values, splits=1), in_parts(1, tokens, 2 * heads)
+        wide, gates = in_parts(batch, tokens, channels + values, splits=1), in_parts(batch, tokens, 2 * heads)
         inputs = DeltaInputs(*wide.cut([channels, values]), *gates.cut([heads, heads]))
         parameters = Parameters(floats(channels, 4), -jnp.abs(floats(heads)), floats(heads), floats(width))
         state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        return inputs, parameters, state, jnp.zeros(1, jnp.int32), jnp.full(1, tokens), SLOTS
+        return inputs, parameters, state, jnp.zeros(batch, jnp.int32), jnp.full(batch, tokens), step.slots
 
     operation = functools.partial(gated_delta, epsilon=1e-6, dtype=jnp.bfloat16)
     size_bytes, flops = 4 * (values * width + tokens * (channels + values)), 6 * tokens * values * width
-    return Case("delta net", operation, operands, size_bytes, flops, len(shapes) * (tokens <= FEW_TOKENS))
+    return Case(
+        "delta net", operation, operands, batch * size_bytes, batch * flops, len(shapes) * (tokens <= FEW_TOKENS)
+    )
 
 
-def _sparse(tokens: int, kv: str) -> Iterator[Case]:
+def _sparse(step: Step, kv: str) -> Iterator[Case]:
     """At a context of 32,768. A chunk that is `early` starts at position 0."""
-    context, token_bytes = 4 * ROWS, 4 * row_bytes(256, kv)
+    (batch, tokens), context, token_bytes = step, 4 * ROWS, 4 * row_bytes(256, kv)
 
     def cache(context: int = context) -> Rows:
-        return encode(normal(1, context, 2, 256), row_shapes(1, context, 2, 256, dtype=kv))
+        return random_rows(batch, context, 2, 256, kv=kv)
 
     def normed(columns: int, width: int) -> Normed:
-        return Normed(in_parts(1, tokens, columns, splits=1 if columns > 512 else 4), floats(width))
+        return Normed(in_parts(batch, tokens, columns, splits=1 if columns > 512 else 4), floats(width))
 
     def updated() -> tuple[Any, ...]:
         inputs = Inputs(normed(12288, 256), normed(512, 256), normed(512, 256).x, normed(512, 128), normed(128, 128))
-        caches = Caches(floats(1, 4 + SLACK, 128), cache(), cache(), normal(1, ROWS, 128))
-        return inputs, caches, jnp.array([context - tokens]), jnp.array([tokens]), None, SLOTS
+        caches = Caches(floats(batch, 4 + SLACK, 128), cache(), cache(), normal(batch, ROWS, 128))
+        return inputs, caches, jnp.full(batch, context - tokens), jnp.full(batch, tokens), None, step.slots
 
     def attended(start: int) -> tuple[Any, ...]:
-        positions = start + jnp.arange(tokens)[None]
-        selected = top_rows(floats(1, tokens, ROWS), (positions + 1) // 4, top=TOP, backend="reference")
+        positions = step.positions(start)
+        selected = top_rows(floats(batch, tokens, ROWS), (positions + 1) // 4, top=TOP, backend="reference")
         return (
-            normal(1, tokens, 24, 256),
+            normal(batch, tokens, 24, 256),
             normed(12288, 256).x,
             positions,
             selected,
             *[cache(start + tokens)] * 2,
-            SLOTS,
+            step.slots,
         )
 
     def scored() -> tuple[Any, ...]:
-        return normal(1, tokens, 4, 128), jnp.full((1, tokens), ROWS), normal(1, ROWS, 128), SLOTS
+        return normal(batch, tokens, 4, 128), jnp.full(step, ROWS), normal(batch, ROWS, 128), step.slots
 
     update = functools.partial(update_blocks, frequencies=FREQUENCIES, epsilon=1e-6)
-    yield Case(f"sparse update {kv}", update, updated, 4 * tokens * 7808, 0, in_place=6 if kv == "int8" else 4)
+    yield Case(f"sparse update {kv}", update, updated, 4 * step.rows * 7808, 0, in_place=6 if kv == "int8" else 4)
     long, attend = tokens >= masked_gpu.MIN_TOKENS, functools.partial(attend_blocks, ratio=4)
     for name, start in {"late": context - tokens, "early": 0}.items():
         seen = [min(position + 1, 4 * TOP) for position in range(start, start + tokens)]
         if start or long:
-            operands, flops = functools.partial(attended, start), 4 * 24 * 256 * sum(seen)
-            yield Case(f"sparse attention {name} {kv}", attend, operands, seen[-1] * token_bytes, flops, int(long))
+            operands, flops = functools.partial(attended, start), batch * 4 * 24 * 256 * sum(seen)
+            yield Case(
+                f"sparse attention {name} {kv}", attend, operands, batch * seen[-1] * token_bytes, flops, int(long)
+            )
     if kv != "int8":
-        yield Case("sparse scores", score_blocks, scored, ROWS * 256, 2 * tokens * 4 * ROWS * 128)
+        yield Case("sparse scores", score_blocks, scored, batch * ROWS * 256, 2 * step.rows * 4 * ROWS * 128)
 
 
-def cases(tokens: int) -> Iterator[Case]:
+def cases(step: Step) -> Iterator[Case]:
+    tokens = step.rows
     yield _mixer(tokens, "BF16", writes=False)
     yield _mixer(tokens, "BF16", writes=True)
     if tokens <= MAX_TOKENS:
@@ -124,7 +131,7 @@ def cases(tokens: int) -> Iterator[Case]:
     else:
         route = functools.partial(route_by_softmax, active=ACTIVE)
         yield Case("route by softmax", route, lambda: (in_parts(tokens, EXPERTS),), 4 * tokens * EXPERTS, 0)
-    yield _delta(tokens)
-    yield from (case for kv in ("bfloat16", "int8") for case in _sparse(tokens, kv))
+    yield _delta(step)
+    yield from (case for kv in ("bfloat16", "int8") for case in _sparse(step, kv))
     yield from (matmul_case("mixed", name, WIDTH, EMBED, 1, tokens) for name in OTHER_DENSE)
     yield from (experts_case(*names, tokens, (EMBED, SHARED, EXPERTS, ACTIVE)) for names in OTHER_EXPERTS)

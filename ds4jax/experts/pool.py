@@ -99,7 +99,7 @@ class Pool:
         )
         return dataclasses.replace(self, landed=landed)
 
-    def _page_in(
+    def page_in(
         self, row: Array, chosen: Int32[Array, "tokens active"]
     ) -> tuple["Pool", Int32[Array, "tokens active"]]:
         """Also returns the slots of as many of the chosen as the pool can hold; −1 for the others."""
@@ -138,14 +138,14 @@ class Pool:
 
         def wave(_: Array | int, carry: tuple[Pool, Array, Array]) -> tuple[Pool, Array, Array]:
             pool, waiting, out = carry
-            pool, slots = pool._page_in(row, waiting)
+            pool, slots = pool.page_in(row, waiting)
             out = jnp.where(slots[..., None] >= 0, compute(pool.words, slots), out)
             return pool, jnp.where(slots >= 0, -1, waiting), out
 
         # A pool too small for the layer's choices takes them in several waves.
         waves = math.ceil(min(self.experts, chosen.size) / len(self.words))
         if waves == 1 and not self.calls_back:
-            pool, slots = self._page_in(row, chosen)
+            pool, slots = self.page_in(row, chosen)
             return pool, compute(pool.words, slots)
         start = dataclasses.replace(self, landed=None), chosen, jnp.full((*chosen.shape, x.shape[1]), jnp.nan, x.dtype)
         pool, _, out = wave(0, start) if waves == 1 else lax.fori_loop(0, waves, wave, start)

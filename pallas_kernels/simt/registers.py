@@ -99,7 +99,7 @@ def _pick(sources: Sequence[Registers], numbers: np.ndarray) -> Registers:
 
 
 def stack(parts: Sequence[Registers], axis: int = 0) -> Registers:
-    numbers = parts[0]._numbers
+    numbers = np.arange(math.prod(parts[0].shape)).reshape(parts[0].shape)
     return _pick(parts, np.stack([numbers + i * numbers.size for i in range(len(parts))], axis))
 
 

@@ -24,11 +24,15 @@ CASES = {
     if tokens == 1 or not case.name.startswith(PLAIN_PRODUCTS)
     if not case.name.startswith(REPEATS[tokens > 1])
 }
+# The most rows that decode takes, as eight sequences with three drafts each.
+IN_A_BATCH = "query|router and|experts IQ2_XXS|ratio 4 int8|attention int8|scores|after a write|route beside|delta net"
+IN_A_BATCH += "|sparse.*int8|place|store rows|stage blocks|mailbox"
+CASES |= {f"{case.name}, 8 x 4": case for case in every_case(4, batch=8) if re.search(IN_A_BATCH, case.name)}
 # The other cases repeat these kernels, with other shapes and formats.
 IN_DECODE = "experts IQ2_XXS|route by|ratio 4 int8|attention int8|scores int8|top of 8192|hyper-connection|place|fetch"
-IN_DECODE += "|sparse|after a write|route beside|delta net|store rows|stage blocks"
+IN_DECODE += "|sparse|after a write|route beside|delta net|store rows|stage blocks|mailbox"
 IN_PREFILL = "after a write|delta net|sparse attention"
-EACH_KERNEL = [name for name in CASES if re.search(f"query|({IN_DECODE}).*, 1 t|({IN_PREFILL}).*, 19968", name)]
+EACH_KERNEL = [name for name in CASES if re.search(f"query.*tokens|({IN_DECODE}).*, 1 t|({IN_PREFILL}).*, 19968", name)]
 
 # Instructions that every card from sm_80 on has, without their types and the sizes of their vectors.
 FROM_AMPERE = {
@@ -38,6 +42,8 @@ FROM_AMPERE = {
     "mad.wide", "max.NaN", "min.NaN", "mma.sync.aligned.m16n8k16.row.col", "mov", "movmatrix.sync.aligned.m8n8.trans",
     "popc", "prmt", "rcp.approx.ftz", "red.shared.add", "redux.sync.max", "rsqrt.approx", "setp.ne", "shfl.sync.bfly",
     "sqrt.approx", "st.global", "st.shared", "ld.global.L2::128B",
+    "add", "bra", "fence.acq_rel.sys", "ld.acquire.sys.global", "ld.volatile.global", "setp.lt", "setp.lt.and",
+    "st.volatile.global",
 }  # fmt: skip
 # What Mosaic adds to a kernel's start from sm_90 on. Blackwell has these too.
 FROM_HOPPER = {"fence.mbarrier_init.release.cluster", "nvvm.elect.sync", "nvvm.shfl.sync"}
@@ -50,16 +56,17 @@ traces = jax.make_user_context(None)  # keeps them apart, since JAX's caches do 
 def instructions(module):
     operations = set(re.findall(r'^\s*(?:%[^=]*= )?"?([a-z_]+\.[\w.]+)', module, re.MULTILINE))
     assembly = ";".join(set(re.findall(r'llvm.inline_asm[^"]*"([^"]*)"', module)))
-    opcodes = re.findall(r"(?:^|;|@p)[\s{}]*([a-z][\w.:]*)", assembly)
+    opcodes = re.findall(r"(?:^|;|@p)[\s{}]*(?:\w+: )?([a-z][\w.:]*)", assembly)
     untyped = {re.sub(r"\.(v[24]|[bsuf](8|16|32|64)|bf16|bf16x2)\b", "", opcode) for opcode in opcodes}
     return untyped | {name for name in operations if name.split(".")[0] not in PORTABLE_DIALECTS}
 
 
 def check(monkeypatch, case, major, minor):
     """Mosaic lowers for the default device, and for sm_90 if that is no GPU."""
-    card, modules, serialise = SimpleNamespace(compute_capability=f"{major}.{minor}"), [], mosaic._run_serde_pass
+    card, modules, hook = SimpleNamespace(compute_capability=f"{major}.{minor}"), [], "_run_serde_pass"
+    serialise = getattr(mosaic, hook)
     monkeypatch.setattr(backend, "get_default_device", lambda: card)
-    monkeypatch.setattr(mosaic, "_run_serde_pass", lambda x, **named: modules.append(str(x)) or serialise(x, **named))
+    monkeypatch.setattr(mosaic, hook, lambda x, **named: modules.append(str(x)) or serialise(x, **named))
 
     traced = jax.jit(partial(case.operation, backend="gpu")).trace(*jax.eval_shape(case.operands))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -72,14 +79,18 @@ def check(monkeypatch, case, major, minor):
         assert int(re.findall(r"dynamic_shared_memory_size %c(\d+)_", module)[0]) <= SHARED_BYTES
 
 
-@pytest.mark.parametrize("name", CASES)
+def marked(names, quick):
+    return [name if re.search(quick, name) else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", marked(CASES, "(query|route by score|hyper-connection|fetch|mailbox).*, 1 t"))
 def test_every_case_lowers_for_the_oldest_card(monkeypatch, name):
     with traces("exported"):
         check(monkeypatch, CASES[name], 8, 0)
 
 
 @pytest.mark.parametrize(("major", "minor"), [(8, 6), (8, 9), (9, 0), (10, 0), (12, 0)])
-@pytest.mark.parametrize("name", EACH_KERNEL)
+@pytest.mark.parametrize("name", marked(EACH_KERNEL, "mailbox post"))
 def test_every_kernel_lowers_for_later_cards(monkeypatch, name, major, minor):
     """Without the export, the cards share one trace."""
     monkeypatch.setattr(
