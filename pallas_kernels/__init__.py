@@ -23,5 +23,10 @@ WIDTH_MULTIPLE = 128  # the kernels take widths that are multiples of this
 MIN_COMPUTE_CAPABILITY = 8.0  # Ampere
 
 
+def require_widths(kernel: str, *widths: int) -> None:
+    if any(width % WIDTH_MULTIPLE for width in widths):
+        raise ValueError(f"{kernel}: each of the widths {widths} must be a multiple of {WIDTH_MULTIPLE}")
+
+
 def turned_off(backend: Backend) -> frozenset[str]:
     return backend.off if isinstance(backend, Kernels) else frozenset(KERNELS if backend == "reference" else ())

@@ -5,6 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from pallas_kernels import simt
 from pallas_kernels.matmul import Partial
@@ -18,6 +19,11 @@ FREQUENCIES = tuple((10000 ** -np.linspace(0, 1, 32)).tolist())
 LARGE = 2.0**17  # past float16's 65,504; scaling by it rounds nothing
 ROW_EDGES = [8, 9, 16, 17, 32, 33]  # around a tensor core's tile, a warp's second fragment, and the end of decode
 BATCHES = [8, 32]  # sequences of one token, as in a server's step of decode
+
+
+def slow(*values):
+    """For a test's one parameter."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def on_kernels(operation, *args, **options):

@@ -14,7 +14,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels import WIDTH_MULTIPLE, simt
+from pallas_kernels import require_widths, simt
+from pallas_kernels.attention.softmax import NOTHING
 from pallas_kernels.caches.operands import SLACK, Compression, Normed, Updated
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
 from pallas_kernels.rows import Slots, slot_of
@@ -23,7 +24,7 @@ from pallas_kernels.simt import THREADS, WARPS, Operand, Registers
 
 RUN = 4  # adjacent values in one thread
 MEMBERS_AT_ONCE = SLACK  # so that all the members from this step are in the first round
-NOTHING = -1e30  # the score of no member: finite, so that differences are too
+_TOTALS = (simt.shared(1, WARPS, jnp.float32),)
 
 Softmax = tuple[Registers, Registers, Registers]  # the best score, the sum of shares, the sum of values
 _Places = tuple[Array, Slots]  # each token's position, and each sequence's slot
@@ -33,8 +34,7 @@ class _Vector:
     """How a block's threads share a vector, as `[runs, RUN]` each. Those past its end repeat the last run."""
 
     def __init__(self, width: int) -> None:
-        if width % WIDTH_MULTIPLE:
-            raise ValueError(f"caches: width {width} is not a multiple of {WIDTH_MULTIPLE}")
+        require_widths("caches", width)
         wanted = RUN * simt.thread().id + np.arange(0, width, RUN * THREADS)
         self.width, self.columns, self.real = width, simt.minimum(wanted, width - RUN), wanted < width
 
@@ -52,10 +52,6 @@ class _Vector:
         return x * simt.apply(lax.rsqrt, squares * (1 / self.width) + epsilon)
 
 
-def _totals() -> tuple[Any]:
-    return (simt.shared(1, WARPS, jnp.float32),)
-
-
 def _norm_latent(latent: Normed, dtype: DTypeLike, epsilon: float) -> simt.Job:
     def body(token: Array, latent: Normed, out_gmem: jax.Ref, totals_smem: jax.Ref) -> None:
         vector = _Vector(latent.x.shape[-1])
@@ -63,11 +59,10 @@ def _norm_latent(latent: Normed, dtype: DTypeLike, epsilon: float) -> simt.Job:
         vector.store(out_gmem, token, gain * vector.rms(x, epsilon, totals_smem))
 
     out = jax.ShapeDtypeStruct((latent.x.tokens, latent.x.shape[-1]), dtype)
-    return simt.Job("latent", latent.x.tokens, body, (latent._replace(gain=latent.gain[None]),), (out,), _totals())
+    return simt.Job("latent", latent.x.tokens, body, (latent._replace(gain=latent.gain[None]),), (out,), _TOTALS)
 
 
 def _store_key(key: Normed, window: jax.Ref, size: int, where: _Places, table: Array, epsilon: float) -> simt.Job:
-
     def body(token: Array, key: Normed, window_gmem: jax.Ref, *refs: jax.Ref) -> None:
         positions_gmem, slots_gmem, table_gmem, totals_smem = refs
         vector, position = _Vector(key.x.shape[-1]), positions_gmem[token]
@@ -78,7 +73,7 @@ def _store_key(key: Normed, window: jax.Ref, size: int, where: _Places, table: A
         pl.when(position >= 0)(lambda: vector.store(window_gmem, slot * size + lax.rem(position, size), x))
 
     operands = key._replace(gain=key.gain[None]), window, *where, table
-    return simt.Job("key", key.x.tokens, body, operands, scratch=_totals())
+    return simt.Job("key", key.x.tokens, body, operands, scratch=_TOTALS)
 
 
 def _compress(c: Compression, count: int, where: _Places, table: Array, epsilon: float) -> simt.Job:
@@ -144,7 +139,7 @@ def _compress(c: Compression, count: int, where: _Places, table: Array, epsilon:
     if reach > max(ratio, MEMBERS_AT_ONCE):
         raise ValueError(f"caches: overlapping groups of {ratio} tokens are too long")
     operands = c._replace(gain=c.gain[None]), *where, table
-    return simt.Job(f"compress_{width}", batch * tokens, body, operands, scratch=_totals())
+    return simt.Job(f"compress_{width}", batch * tokens, body, operands, scratch=_TOTALS)
 
 
 def update_caches(

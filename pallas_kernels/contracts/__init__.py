@@ -13,55 +13,43 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.caches import SLACK, Updated
-from pallas_kernels.contracts import qwen
 from pallas_kernels.contracts.errors import (
+    LEAST_RUN,
+    RUNS,
     Reference,
     by_token,
+    choice_errors,
     counted,
     error_of,
     flattened,
     is_partial,
+    tokenwise,
     worst,
 )
+from pallas_kernels.delta import Inputs
+from pallas_kernels.delta.reference import settle
 from pallas_kernels.mailbox.reference import read_report
 from pallas_kernels.matmul import Partial
+from pallas_kernels.mixer import Written
 from pallas_kernels.paging.reference import read
-from pallas_kernels.rows import Slots, decode, read_span, take_slots
+from pallas_kernels.rows import Slots, decode, read_span, slot_of, take_slots
+from pallas_kernels.sparse.records import NOT_WANTED, read_blocks
 
 
 def _product(reference: Reference, result: Any, x: Array, **matrices: Any) -> Array:
     return by_token(reference, jax.tree.map(flattened, result, is_leaf=is_partial), {"x": flattened(x)}, matrices)
 
 
-def _streams(reference: Reference, result: Any, streams: Array, projected: Partial, **weights: Any) -> Array:
-    return by_token(reference, result, {"streams": streams, "projected": projected}, weights)
-
-
 def _experts(reference: Reference, result: Array, x: Array, pool: Array, slots: Array) -> Array:
     own = {"x": x, "slots": slots}
-    return by_token(reference, result, own, {"pool": pool}, defined=lambda own: own["slots"][..., None] >= 0)
+    return by_token(reference, result, own, {"pool": pool}, defined=lambda _, x, slots: slots[..., None] >= 0)
 
 
-def _attention(reference: Reference, result: Array, **own: Any) -> Array:
-    shared = {name: own.pop(name, None) for name in ("sinks", "recent", "rows", "recent_slots", "row_slots")}
-    return by_token(reference, result, own, shared, axes=2)
-
-
-def _scores(reference: Reference, result: Array, rows: Any, slots: Slots = None, **own: Any) -> Array:
-    def typical(own: dict[str, Any]) -> Array:
-        """The heads may cancel, so the largest of a few scores is no measure of their rounding."""
-        terms = own["weights"][..., None] * own["queries"].astype(jnp.float32)
-        first = decode(read_span(rows, slots, 0, 1), jnp.float32).astype(jnp.float32)
-        return jnp.sqrt(jnp.square(terms).sum((2, 3)) * jnp.square(first).mean(2))
-
-    return by_token(
-        reference, result, own, {"rows": rows, "slots": slots}, axes=2, defined=counted(result), floor=typical
-    )
-
-
-def _top(reference: Reference, result: Array, **own: Any) -> Array:
-    """Both see the same scores, so even ties must fall the same way."""
-    return by_token(reference, result, own, {}, axes=2, defined=counted(result))
+def _typical_score(queries: Array, weights: Array, rows: Any, slots: Slots, **_: Any) -> Array:
+    """The heads may cancel, so the largest of a few scores is no measure of their rounding."""
+    terms = weights[..., None] * queries.astype(jnp.float32)
+    first = decode(read_span(rows, slots, 0, 1), jnp.float32).astype(jnp.float32)
+    return jnp.sqrt(jnp.square(terms).sum((2, 3)) * jnp.square(first).mean(2))
 
 
 def _routes_by_token(reference: Reference, result: Any, logits: Partial, table: Array, tokens: Array) -> Array:
@@ -70,14 +58,11 @@ def _routes_by_token(reference: Reference, result: Any, logits: Partial, table: 
 
 
 def _routes_by_score(reference: Reference, result: Any, logits: Partial, bias: Array) -> Array:
-    """A near-tie may fall either way: the chosen experts must be different ones, that score as the reference's do."""
     (experts, weights), scores = map(flattened, result), jnp.sqrt(jax.nn.softplus(flattened(logits)))
     best, best_weights = map(flattened, reference(logits, bias) if reference else result)
     chosen = jnp.take_along_axis(scores, experts, axis=1, mode="clip")
     due = chosen * (best_weights.sum(1) / (chosen.sum(1) + 1e-20))[:, None] if reference else weights
-    ranks = (jnp.take_along_axis(scores + bias, x, axis=1, wrap_negative_indices=False) for x in (experts, best))
-    repeats = (experts[:, None] == experts[..., None]).sum((1, 2)) > experts.shape[1]
-    return worst([error_of(weights, due), error_of(*ranks), repeats.astype(jnp.float32)])
+    return worst([error_of(weights, due), choice_errors(experts, best, scores + bias)])
 
 
 def _caches(reference: Reference, got: Updated, positions: Array, compressions: Any, **operands: Any) -> Array:
@@ -133,9 +118,109 @@ def _received(reference: Reference, result: Any, waits: Array, **operands: Any) 
     return worst(jax.tree.map(functools.partial(error_of, axes=0), result, want, (waits, True, True)))
 
 
+def _routes_by_softmax(reference: Reference, result: Any, logits: Partial, **shared: Any) -> Array:
+    """With the shared expert's output, if there is one. Experts that tie have the same weight."""
+    want = reference(logits, **shared) if reference else result
+    (experts, *got), (best, *due) = (map(flattened, x) for x in (result, want))
+    return worst([jax.tree.map(error_of, got, due), choice_errors(experts, best, flattened(logits))])
+
+
+def _mixed(reference: Reference, result: Any, streams: Array, written: Written | None, **weights: Any) -> Array:
+    def whole(streams: Array, **pending: Any) -> Any:
+        return reference and reference(streams, Written(**pending) if pending else None, **weights)
+
+    return by_token(reference and whole, result, {"streams": streams} | (written._asdict() if written else {}), {})
+
+
+def _recurrence(
+    reference: Reference,
+    result: Any,
+    inputs: Inputs,
+    parameters: Any,
+    state: Any,
+    starts: Array,
+    lengths: Array,
+    slots: Slots = None,
+) -> Array:
+    """The reference carries its own state from run to run. A wrong state counts for all its sequence's tokens."""
+    out, (got, state), tokens = result[0], take_slots((result[1], state), slots), inputs.mixed.shape[1]
+    runs = max(n for n in range(1, RUNS + 1) if n == 1 or (tokens % n == 0 and tokens >= n * LEAST_RUN))
+
+    def compare(state: Any, first: Array) -> tuple[Any, Array]:
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=tokens // runs, axis=1)
+        given = Inputs(*(Partial.of(cut(x.total())) for x in inputs))
+        places = starts + first, jnp.clip(lengths - first, 0, tokens // runs)
+        want, state = reference(given, parameters, state, *places) if reference else (cut(out), got)
+        return state, error_of(cut(out), want, axes=2)
+
+    due, errors = lax.scan(compare, state, jnp.arange(0, tokens, tokens // runs))
+    both = ((settle(x, starts + lengths, lengths), x.settled, x.history) for x in (got, due))
+    return jnp.maximum(errors.swapaxes(0, 1).reshape(-1, tokens), worst(jax.tree.map(error_of, *both))[:, None]).ravel()
+
+
+def _real_heads(_: Array, positions: Array, **__: Any) -> Array:
+    return positions[..., None, None] >= 0
+
+
+def _blocks(
+    reference: Reference, got: Any, starts: Array, lengths: Array, slots: Slots = None, **operands: Any
+) -> Array:
+    """Each token answers for its queries, its rows, the block that it ends, and its sequence's ring."""
+    want = reference(starts=starts, lengths=lengths, slots=slots, **operands) if reference else got
+    steps, ratio = jnp.arange(got.queries.shape[1]), got.caches.ratio
+    positions, sequences = starts[:, None] + steps, jnp.arange(len(starts))[:, None]
+    own, origins = slot_of(slots, sequences), operands.get("origins")
+    where = (own, positions) if origins is None else (sequences, positions - origins[:, None])
+
+    def owned(x: Any) -> list[Array]:
+        rows = [decode(cache[where], jnp.float32) for cache in (x.caches.keys, x.caches.values)]
+        block = x.caches.block_keys[own, positions // ratio]
+        return [x.queries, x.index_queries, *rows, jnp.where((positions % ratio == ratio - 1)[..., None], block, 0)]
+
+    errors = worst(jax.tree.map(functools.partial(error_of, axes=2), owned(got), owned(want)))
+    ring = error_of(*take_slots((got.caches.ring, want.caches.ring), slots))[:, None]
+    return jnp.where(steps < lengths[:, None], jnp.maximum(errors, ring), 0).ravel()
+
+
+def _stored(
+    reference: Reference, result: Array, new: Any, starts: Array, lengths: Array, slots: Slots = None, **_: Any
+) -> Array:
+    """The rows are read back from RAM."""
+    if not reference:
+        return jnp.float32(0)
+    steps, ratio = jnp.arange(new[0].shape[1]), reference.keywords["ratio"]  # type: ignore[attr-defined]
+    real, (blocks, rows) = steps < lengths[:, None], jnp.divmod(starts[:, None] + steps, ratio)
+
+    def compare(held: Array, want: Array) -> Array:
+        return error_of(held[jnp.arange(len(real))[:, None], steps, rows], want, real[..., None, None], axes=2)
+
+    held = read_blocks(take_slots(result, slots), new, jnp.where(real, blocks, -1), ratio)
+    return worst(jax.tree.map(compare, held, new)).ravel()
+
+
+def _staged(reference: Reference, result: Any, moves: Array, **operands: Any) -> Array:
+    """Bits are compared, since rows past the end may be NaN."""
+
+    def compare(got: Array, want: Array) -> Array:
+        return error_of(*(jnp.nan_to_num(x).view(f"int{8 * x.dtype.itemsize}") for x in (got, want)), axes=0)
+
+    def wanted(x: Array) -> Array:
+        return jnp.where((moves != NOT_WANTED)[..., None], x.reshape(*moves.shape, -1), 0)
+
+    both = result, reference(moves=moves, **operands) if reference else result
+    return worst(jax.tree.map(compare, *((jax.tree.map(wanted, staged), frames) for staged, frames in both)))
+
+
 CONTRACTS: dict[str, Callable[..., Array]] = {
-    "matmul": _product, "project": _product, "read_streams": _streams, "run_experts": _experts,
-    "windowed_attention": _attention, "score_rows": _scores, "top_rows": _top, "update_caches": _caches,
+    "matmul": _product, "project": _product, "run_experts": _experts, "update_caches": _caches,
     "route_by_token": _routes_by_token, "route_by_score": _routes_by_score, "place": _placed, "fetch": _fetched,
-    "fetch_ahead": _landed, "post": _posted, "receive": _received, **qwen.CONTRACTS,
+    "fetch_ahead": _landed, "post": _posted, "receive": _received, "store_rows": _stored, "stage_blocks": _staged,
+    "route_by_softmax": _routes_by_softmax, "route_beside_shared": _routes_by_softmax, "mix_streams": _mixed,
+    "update_blocks": _blocks, "gated_delta": _recurrence,
+    "score_blocks": tokenwise("rows", "slots", axes=2, defined=counted),
+    "attend_blocks": tokenwise("keys", "values", "slots", axes=2, defined=_real_heads),
+    "read_streams": tokenwise("scale", "base", "norm"),
+    "windowed_attention": tokenwise("sinks", "recent", "rows", "recent_slots", "row_slots", axes=2),
+    "score_rows": tokenwise("rows", "slots", axes=2, defined=counted, floor=_typical_score),
+    "top_rows": tokenwise(axes=2, defined=counted),  # both see the same scores, so even ties must fall the same way
 }  # fmt: skip

@@ -33,9 +33,12 @@ def worst(errors: Any) -> Array:
 
 def by_token(
     reference: Reference, result: Any, own: dict[str, Any], shared: dict[str, Any], *, axes: int = 1,
-    defined: Callable[[dict[str, Any]], Any] = lambda _: True, floor: Callable[[dict[str, Any]], Any] = lambda _: 0,
+    defined: Callable[..., Any] = lambda *_, **__: True, floor: Callable[..., Any] = lambda **_: 0,
 ) -> Array:  # fmt: skip
-    """For an operation whose tokens do not meet. They are the last of the first `axes` axes of `own` and the result."""
+    """For an operation whose tokens do not meet. They are the last of the first `axes` axes of `own` and the result.
+
+    `defined` is given an array of the result, and the operands by name; `floor` only the operands.
+    """
 
     def totals(tree: Any) -> Any:
         return jax.tree.map(lambda x: x.total() if isinstance(x, Partial) else x, tree, is_leaf=is_partial)
@@ -49,11 +52,21 @@ def by_token(
         given, got = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * size, size, axes - 1), (arrays, result))
         operands = {name: Partial.of(x) if is_partial(own[name]) else x for name, x in given.items()}
         want = totals(reference(**operands, **shared)) if reference else got
-        error = functools.partial(error_of, defined=defined(given), axes=axes, floor=floor(given))
-        return lax.dynamic_update_slice_in_dim(errors, worst(jax.tree.map(error, got, want)), index * size, axes - 1)
+        error = functools.partial(error_of, axes=axes, floor=floor(**given, **shared))
+        each = jax.tree.map(lambda got, want: error(got, want, defined(got, **given)), got, want)
+        return lax.dynamic_update_slice_in_dim(errors, worst(each), index * size, axes - 1)
 
     runs, errors = -(-shape[-1] // size), jnp.zeros(shape)
     return (compare(0, errors) if runs == 1 else lax.fori_loop(0, runs, compare, errors)).ravel()
+
+
+def tokenwise(*shared: str, **manner: Any) -> Callable[..., Array]:
+    """The contract of an operation that `by_token` suits as it is. These operands have no axis of tokens."""
+
+    def contract(reference: Reference, result: Any, **own: Any) -> Array:
+        return by_token(reference, result, own, {name: own.pop(name, None) for name in shared}, **manner)
+
+    return contract
 
 
 def is_partial(x: Any) -> bool:
@@ -64,5 +77,12 @@ def flattened(x: Array | Partial) -> Array:
     return (x.total() if isinstance(x, Partial) else x).reshape(-1, x.shape[-1])
 
 
-def counted(result: Array) -> Callable[[dict[str, Any]], Array]:
-    return lambda own: jnp.arange(result.shape[-1]) < own["counts"][..., None]
+def counted(got: Array, counts: Array, **_: Any) -> Array:
+    return jnp.arange(got.shape[-1]) < counts[..., None]
+
+
+def choice_errors(experts: Array, best: Array, scores: Array) -> list[Array]:
+    """A near-tie may fall either way: the chosen experts must be different ones, that score as the best do."""
+    ranks = (jnp.take_along_axis(scores, x, axis=1, wrap_negative_indices=False) for x in (experts, best))
+    repeats = (experts[:, None] == experts[..., None]).sum((1, 2)) > experts.shape[1]
+    return [error_of(*ranks), repeats.astype(jnp.float32)]

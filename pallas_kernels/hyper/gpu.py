@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels import simt
+from pallas_kernels import require_widths, simt
 from pallas_kernels.hyper.reference import HyperConfig
 from pallas_kernels.matmul import Partial
 from pallas_kernels.simt import THREADS, WARPS, Registers
@@ -26,8 +26,7 @@ def read_streams(
     streams: Array, projected: Partial, scale: Array, base: Array, norm: Array, config: HyperConfig, dtype: DTypeLike
 ) -> tuple[Array, Array, Array]:
     tokens, n, embed = streams.shape
-    if embed % THREADS:
-        raise ValueError(f"hyper-connection: width {embed} is not a multiple of {THREADS}")
+    require_widths("hyper", embed)
     if projected.shape[-1] > THREADS:
         raise ValueError(f"hyper-connection: {n} streams are too many")
     width = np.gcd(embed // THREADS, 4).item()

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import WIDTH_MULTIPLE, simt
+from pallas_kernels import require_widths, simt
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
 from pallas_kernels.rows import Rows, Slots, slot_of
@@ -30,8 +30,7 @@ def score_rows(
 ) -> Array:
     """A block holds one token's queries in registers, and its warps take turns at the rows."""
     batch, tokens, heads, width = queries.shape
-    if width % WIDTH_MULTIPLE:
-        raise ValueError(f"indexer: width {width} is not a multiple of {WIDTH_MULTIPLE}")
+    require_widths("indexer", width)
     total, capacity, fragments = batch * tokens, rows.shape[1], pl.cdiv(heads, 16)
     splits = max(1, min(pl.cdiv(capacity, TILE_ROWS), ENOUGH_BLOCKS // total))
     pieces, groups = np.arange(0, width, 32), np.array([0, 8])

@@ -8,7 +8,7 @@ import numpy as np
 from pallas_kernels import simt
 from pallas_kernels.matmul import byte_codebooks
 from pallas_kernels.matmul.byte_codebooks import FOUR, Terms, bytes_of, groups, step_factor
-from pallas_kernels.matmul.decoder import TABLE_WORDS
+from pallas_kernels.matmul.decoder import NO_TABLE
 from pallas_kernels.matmul.integer_decoders import six_bit_scales
 from pallas_kernels.simt import Registers
 
@@ -23,9 +23,7 @@ class ByteDecoder(NamedTuple):
 
     @property
     def table(self) -> np.ndarray:
-        return (
-            byte_codebooks.table(self.codebook, self.order) if self.codebook else np.zeros((1, TABLE_WORDS), np.int32)
-        )
+        return byte_codebooks.table(self.codebook, self.order) if self.codebook else NO_TABLE
 
 
 def _ones(multiples: Registers) -> list[tuple[Registers, Registers]]:

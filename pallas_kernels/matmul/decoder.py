@@ -17,6 +17,7 @@ from pallas_kernels.simt import Operand, Registers
 
 PIECE = 8
 TABLE_WORDS = 512  # a block copies this many at once, and a table's size is a multiple
+NO_TABLE = np.zeros((1, TABLE_WORDS), np.int32)
 
 Read = Callable[[int, Operand, int], Registers]  # (field, word in the field's run, width) -> [..., width]
 Column = Callable[[Operand, Operand], Operand]  # (member, piece) -> first column; a sum of a term for each

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels import WIDTH_MULTIPLE, simt
+from pallas_kernels import WIDTH_MULTIPLE, require_widths, simt
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
 from pallas_kernels.matmul.decoders import DECODERS
@@ -28,8 +28,7 @@ def _kernel(product: Product, tiling: Tiling) -> Callable[..., simt.Job]:
 
 
 def _multiply_all(x: Array, tiling: Tiling, tasks: Sequence[tuple[Array, Product, DTypeLike]]) -> list[Partial]:
-    if x.shape[1] % WIDTH_MULTIPLE:
-        raise ValueError(f"matmul: {x.shape[1]} columns are not a multiple of {WIDTH_MULTIPLE}")
+    require_widths("matmul", x.shape[1])
     x = x.astype(jnp.bfloat16)
     if tiling.ragged or tiling.size > MAX_TOKENS:
         return [Partial.of(tiled(x, store, product, tiling, dtype)) for store, product, dtype in tasks]

@@ -10,11 +10,16 @@ from pallas_kernels.matmul.decoder import (
     HALVES,
     ONES,
     SIGNS,
+    SPREAD,
+    Decoder,
     Pieces,
+    Raw,
+    Read,
     Share,
     affine,
     in_planes,
     in_turn,
+    look_up,
     merge_last,
     of_shares,
     quarter,
@@ -22,7 +27,7 @@ from pallas_kernels.matmul.decoder import (
 )
 from pallas_kernels.simt import Operand, Registers
 
-_NIBBLES = 0x0F0F0F0F
+_NIBBLES, _128S = 0x0F0F0F0F, 0x43004300
 _Q2_0_BASES, _Q2_0_CENTRES = 0x10001 * np.array([[0x4300, 0x4100], [0xC301, 0xC110]])  # 128 and 8; −129 and −9
 
 
@@ -107,6 +112,58 @@ def _q6_k(
         yield from _sixteen(_join(low, 4, high >> 2 * plane, 2), 32, step)
 
 
+def _fetch_q8_0(read: Read, step: Registers, member: Registers) -> Raw:
+    return read(0, 16 * step + 4 * member, 4), read(1, step, 1)
+
+
+def scale_bytes(words: Registers, scale: Registers) -> Registers:
+    """From `[..., n]` words of signed bytes to `[..., 2n]` pairs, each times the pair `scale`."""
+    q = merge_last(simt.permute_bytes(words[..., None], 0, SPREAD))
+    # Bfloat16 has seven bits for an integer: q = (128 + its low seven bits) − (128 + its top bit).
+    low, top = simt.masked_xor(q, 0x007F007F, _128S), simt.masked_xor(q, 0x00800080, _128S | SIGNS)
+    return simt.fma_pairs(simt.fma_pairs(low, ONES, top), scale, SIGNS)
+
+
+def _decode_q8_0(quants: Registers, scales: Registers, member: Registers, _: Any) -> Pieces:
+    scale = twice(simt.half_to_float(scales >> 8 * (member & 2)))
+    for first in (0, 2):
+        yield scale_bytes(quants[..., first : first + 2], scale)
+
+
+def _fetch_q2_k(read: Read, step: Registers, member: Registers) -> Raw:
+    return read(0, 16 * step + 4 * member, 4), read(1, 4 * step + (member & 2), 2), read(2, step, 1)[..., 0]
+
+
+def _decode_q2_k(quants: Registers, scales: Registers, factors: Registers, member: Registers, _: Any) -> Pieces:
+    factor, floor_factor = simt.half_to_float(factors), simt.half_to_float(factors >> 16) * -1.0
+    scales = scales >> 8 * (member & 1)
+    for plane in range(4):  # a sub-block: one pair of bits in each of 16 bytes
+        scale = scales[..., plane // 2] >> 16 * (plane % 2)
+        step, floor = factor * (scale & 15).astype(jnp.float32), floor_factor * ((scale >> 4) & 15).astype(jnp.float32)
+        low, high = simt.pack_pair(floor, floor + step), simt.pack_pair(floor + 2.0 * step, floor + 3.0 * step)
+        for first in (0, 2):
+            q = (quants[..., first : first + 2] >> 2 * plane) & 0x03030303
+            yield look_up(low, high, q * 0x22 + 0x10101010)
+
+
+def _fetch_q4_k(read: Read, step: Registers, member: Registers) -> Raw:
+    first = 32 * step + 8 * member
+    return merge_last(simt.stack([read(0, first, 4), read(0, first + 4, 4)], -2)), read(1, 4 * step, 4)
+
+
+def _decode_q4_k(quants: Registers, header: Registers, member: Registers, _: Any) -> Pieces:
+    factors = simt.half_to_float(header[..., :1] >> HALVES)  # [..., 2]: of the scales, and of the minima
+    six_bits = six_bit_scales(header, member)
+    for plane in range(2):  # a sub-block: one nibble in each of 32 bytes
+        both = factors * ((six_bits >> 16 * (member & 1) + 8 * plane) & 63).astype(jnp.float32)
+        step = both[..., :1]
+        middle, step = twice(8.0 * step - both[..., 1:]), twice(step)
+        for first in range(0, 8, 2):
+            q = merge_last(simt.permute_bytes(quants[..., first : first + 2, None], 0, SPREAD)) >> 4 * plane
+            centred = simt.fma_pairs(simt.masked_xor(q, 0x000F000F, _128S), ONES, 0xC308C308)  # 128 + q − 136
+            yield simt.fma_pairs(centred, step, middle)
+
+
 def _half_block(member: Registers) -> Operand:
     return 32 * (member & 2) + 16 * (member & 1)
 
@@ -117,14 +174,14 @@ _Q3_K_SCALES, _Q6_K_SCALES = Share(4, runs=(0, 4, 8)), Share(8, lambda member: 4
 
 # Steps of 128 columns suit rows of 640, which is why a file has these types.
 INTEGER_DECODERS = {
-    name: of_shares(name, *rest)  # type: ignore[arg-type]
-    for name, *rest in [
-        ("Q2_0", 128, in_turn(32), [quarter(8), Share(2, lambda member: member & 2)], _q2_0),
-        ("Q4_0", 128, in_turn(32), [quarter(16), quarter(2)], _q4_0),
-        ("Q4_1", 128, in_turn(32), [quarter(16), quarter(4)], _q4_1),
-        ("Q5_0", 128, in_turn(32), [quarter(16), quarter(4), quarter(2)], _q5_0),
-        ("Q3_K", 256, in_planes, [quarter(16), _ONE_BIT, _Q3_K_SCALES, Share(2)], _q3_k),
-        ("Q5_K", 256, in_planes, [_LOW_NIBBLES, _ONE_BIT, Share(16)], _q5_k),
-        ("Q6_K", 256, in_planes, [_LOW_NIBBLES, quarter(16), _Q6_K_SCALES, Share(2)], _q6_k),
-    ]
+    "Q2_0": of_shares("Q2_0", 128, in_turn(32), [quarter(8), Share(2, lambda member: member & 2)], _q2_0),
+    "Q4_0": of_shares("Q4_0", 128, in_turn(32), [quarter(16), quarter(2)], _q4_0),
+    "Q4_1": of_shares("Q4_1", 128, in_turn(32), [quarter(16), quarter(4)], _q4_1),
+    "Q5_0": of_shares("Q5_0", 128, in_turn(32), [quarter(16), quarter(4), quarter(2)], _q5_0),
+    "Q3_K": of_shares("Q3_K", 256, in_planes, [quarter(16), _ONE_BIT, _Q3_K_SCALES, Share(2)], _q3_k),
+    "Q5_K": of_shares("Q5_K", 256, in_planes, [_LOW_NIBBLES, _ONE_BIT, Share(16)], _q5_k),
+    "Q6_K": of_shares("Q6_K", 256, in_planes, [_LOW_NIBBLES, quarter(16), _Q6_K_SCALES, Share(2)], _q6_k),
+    "Q8_0": Decoder(64, in_turn(16), _fetch_q8_0, _decode_q8_0),
+    "Q2_K": Decoder(256, in_planes, _fetch_q2_k, _decode_q2_k),
+    "Q4_K": Decoder(256, in_turn(64), _fetch_q4_k, _decode_q4_k),
 }

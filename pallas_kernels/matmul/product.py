@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels import simt
-from pallas_kernels.matmul.decoder import TABLE_WORDS, Decoder, Raw
+from pallas_kernels.matmul.decoder import NO_TABLE, TABLE_WORDS, Decoder, Raw
 from pallas_kernels.matmul.decoders import DECODERS
 from pallas_kernels.quant import Part, QuantMatrix
 from pallas_kernels.simt import Operand, Registers
@@ -89,7 +89,7 @@ class Product:
 
     @property
     def table(self) -> np.ndarray:
-        return self.decoder.table() if self.decoder.table else np.zeros((1, TABLE_WORDS), np.int32)
+        return self.decoder.table() if self.decoder.table else NO_TABLE
 
     def rows_per_thread(self, fragments: int) -> int:
         """A fragment has two halves: two rows of the matrix, or one of the gate and the same of `up`."""

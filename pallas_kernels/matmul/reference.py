@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.matmul.few_tokens import MAX_TOKENS, PLANES, few_tokens
-from pallas_kernels.matmul.one_pass import ONE_PASS
+from pallas_kernels.matmul.cpu import MAX_TOKENS, PLANES, few_tokens
 from pallas_kernels.matmul.partial import Partial
 from pallas_kernels.matmul.product import Projection
 from pallas_kernels.quant import QuantMatrix
@@ -14,8 +13,6 @@ from pallas_kernels.quant import QuantMatrix
 
 def matmul(x: Array, matrix: QuantMatrix, dtype: DTypeLike) -> Array:
     tokens, groups, columns = x.shape
-    if tokens == groups == 1 and x.dtype == jnp.float32 and matrix.format.name in ONE_PASS:
-        return ONE_PASS[matrix.format.name](x[0, 0], matrix)[None, None].astype(dtype)
     if tokens <= MAX_TOKENS and groups == 1 and x.dtype == jnp.float32 and matrix.format.name in PLANES:
         return few_tokens(x[:, 0], matrix)[:, None].astype(dtype)
     weights = matrix.decode().astype(x.dtype).reshape(groups, -1, columns)

@@ -45,9 +45,8 @@ def fetch(pool: Array, tally: Array, moves: Array, address: Array, landed: Lande
 
     def move(index: Array, pool: Array) -> Array:
         record = read(keys[index], address, pool.shape[1])
-        return pool.at[slots[index]].set(
-            (jnp.where(keys[index] == guess, landed.words, record) if landed else record)[0]
-        )
+        record = jnp.where(keys[index] == guess, landed.words, record) if landed else record
+        return pool.at[slots[index]].set(record[0])
 
     right = ((keys == guess) & (jnp.arange(keys.size) < count)).sum()
     return lax.fori_loop(0, count, move, pool), tally.at[:WAITED].add(jnp.stack([found, count, guess >= 0, right]))

@@ -57,9 +57,7 @@ def _affine(quants: Array, scales: Array, minima: Array, factors: Field) -> Bloc
 
 
 def _q2_k(quants: Field, scales: Field, factors: Field) -> Blocks:
-    shifts = np.arange(0, 8, 2, dtype=np.uint8)[:, None]
-    values = (quants.reshape(*quants.shape[:2], 2, 1, 32) >> shifts) & 3
-    return _affine(values, scales & 15, scales >> 4, factors)
+    return _affine(_bits(quants, 2, 32), scales & 15, scales >> 4, factors)
 
 
 def _q3_k(quants: Field, high: Field, scales: Field, factor: Field) -> Blocks:
@@ -76,7 +74,7 @@ def _under_header(values: Array, header: Field) -> Blocks:
 
 
 def _q4_k(quants: Field, header: Field) -> Blocks:
-    return _under_header((quants.reshape(*quants.shape[:2], 4, 1, 32) >> np.array([[0], [4]], np.uint8)) & 15, header)
+    return _under_header(_bits(quants, 4, 32), header)
 
 
 def _q5_k(quants: Field, high: Field, header: Field) -> Blocks:

@@ -54,10 +54,8 @@ class Format:
         source = raw.reshape(rows, blocks, self.block_bytes)
         for (offset, size), start in zip(self.fields, self.field_starts_bytes(columns), strict=True):
             # As one opaque item, a field is copied in one move and not byte by byte.
-            item = np.dtype(f"V{size}")
-            packed[:, start : start + blocks * size].view(item)[...] = source[..., offset : offset + size].view(item)[
-                ..., 0
-            ]
+            field = source[..., offset : offset + size].view(f"V{size}")[..., 0]
+            packed[:, start : start + blocks * size].view(field.dtype)[...] = field
         return out
 
 

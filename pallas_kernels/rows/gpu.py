@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import simt
-from pallas_kernels.matmul.decoders import scale_bytes
+from pallas_kernels.matmul.integer_decoders import scale_bytes
 from pallas_kernels.rows import BLOCK, LARGEST, LEAST_PEAK, Int8Rows, Rows
 from pallas_kernels.simt import Operand, Registers
 

@@ -94,9 +94,8 @@ def _evaluate(jaxpr: Any, *args: Any) -> Sequence[Any]:
 
     for step in jaxpr.eqns:
         name, operands = step.primitive.name, read(step.invars)
-        out = (
-            _ELEMENTWISE[name](*operands) if name in _ELEMENTWISE else _WITH_PARAMETERS[name](*operands, **step.params)
-        )
+        plain = _ELEMENTWISE.get(name)
+        out = plain(*operands) if plain else _WITH_PARAMETERS[name](*operands, **step.params)
         values.update(zip(step.outvars, out if step.primitive.multiple_results else [out], strict=True))
     return read(jaxpr.outvars)
 

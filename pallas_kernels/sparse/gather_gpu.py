@@ -15,16 +15,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import WIDTH_MULTIPLE, simt
-from pallas_kernels.attention.gpu import combine_splits
+from pallas_kernels.attention.softmax import NOTHING, TILE_HEADS, TILE_KEYS, Softmax, run_splits, sum_over_warps
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import Rows, Slots, slot_of
 from pallas_kernels.rows.gpu import Fetched, as_matrix, as_pairs, fetch, load_pairs
-from pallas_kernels.simt import THREADS, WARPS, Registers
+from pallas_kernels.simt import WARPS, Registers
 from pallas_kernels.sparse import masked_gpu
-from pallas_kernels.sparse.softmax import NOTHING, Softmax
 
-TILE_HEADS = 16
-TILE_KEYS = 32
 ENOUGH_BLOCKS = 264
 
 type Carry = tuple[Softmax, Fetched, Fetched, Registers]  # and a tile's keys and values, and the next one's blocks
@@ -50,7 +47,7 @@ def attend_blocks(
     pieces, eights = np.arange(0, width // WARPS, 32), np.arange(0, TILE_KEYS, 8)
 
     def attend(part: Array, head_tile: Array, position: Array, slot: Array, gates: Partial, *refs: Any) -> None:
-        queries_gmem, selected_gmem, keys_gmem, values_gmem, out_gmem, weights_gmem, scores_smem = refs
+        queries_gmem, selected_gmem, keys_gmem, values_gmem, *outputs, scores_smem = refs
         me, token, split = simt.thread(), lax.div(part, splits), lax.rem(part, splits)
         key_head, column = lax.div(head_tile, head_tiles), me.warp * (width // WARPS) + me.member * 8
         wanted_heads = me.quad + np.array([0, 8]) + lax.rem(head_tile, head_tiles) * TILE_HEADS
@@ -85,26 +82,20 @@ def attend_blocks(
                 """As soon as the registers are free. The branch keeps the assembler from putting the loads off."""
                 return lax.cond(lap + 1 < laps, lambda: load_rows(cache_gmem, tile + splits, blocks), lambda: used)
 
-            scores = simt.mma(simt.full((1, 2, len(eights), 2), 0.0), q, as_pairs(k)).reshape(-1, 4)
+            scores = simt.mma(simt.full((1, 2, len(eights), 2), 0.0), q, as_pairs(k))
             k = refill(keys_gmem, k)
-            simt.barrier()  # the last tile's scores have been read
-            simt.store(scores_smem, np.arange(len(eights)), 4 * me.id, scores)
-            simt.barrier()
-            quarters = np.arange(WARPS)[:, None] * 128
-            scores = simt.load(scores_smem, np.arange(len(eights)), 4 * (me.id & 31), quarters, width=4).sum(0)
+            scores = sum_over_warps(scores, scores_smem)
             seen = 2 * me.member + np.add.outer(eights, np.arange(2)).ravel() + tile * TILE_KEYS < count
-            softmax, shares = softmax.weigh(simt.where(seen, scores.reshape(2, -1) * width**-0.5, NOTHING))
+            softmax, shares = softmax.weigh(simt.where(seen, scores * width**-0.5, NOTHING))
             summed = simt.mma(softmax.total, shares, simt.transpose_tiles(as_pairs(v)).transpose(1, 0))
             return softmax._replace(total=summed), k, refill(values_gmem, v), blocks_of(tile + 2 * splits)
 
         k, v = (load_rows(cache_gmem, split, first_blocks) for cache_gmem in (keys_gmem, values_gmem))
         start = Softmax.empty(width // WARPS), k, v, blocks_of(split + splits)
-        softmax = lax.fori_loop(0, laps, run_tile, start)[0]
-        shares_sum, factors = softmax.denominator(), simt.sigmoid(early_gates or load_gates())
-        out = softmax.total.reshape(2, -1, 8) * simt.reciprocal(shares_sum)[:, None, None] * factors
-        simt.store(out_gmem, (my_heads + part * heads)[:, None], column, out, pieces, mask=real[:, None])
-        log_weight = softmax.best + simt.apply(jnp.log, shares_sum)
-        simt.store(weights_gmem, part, my_heads, log_weight[:, None], mask=real & ((me.warp | me.member) < 1))
+        softmax = lax.fori_loop(0, laps, run_tile, start)[0].closed()
+        factors = simt.sigmoid(early_gates or load_gates())
+        out = softmax.total.reshape(2, -1, 8) * simt.reciprocal(softmax.shares_sum)[:, None, None] * factors
+        softmax.store(out, outputs, part, my_heads, column, real)
 
     def body(block: Array, slots_gmem: jax.Ref, positions_gmem: jax.Ref, *refs: Any) -> None:
         """One key head after another, so that its rows have the L2 cache to themselves."""
@@ -115,18 +106,8 @@ def attend_blocks(
         pl.when(mine)(functools.partial(attend, part, head_tile, position, slot, *refs))
 
     operands = positions.ravel(), gates, as_matrix(queries), selected.reshape(total, top)
-    shapes = ((total * splits * heads, width), jnp.bfloat16), ((total * splits, heads), jnp.float32)
-    job = simt.Job(
-        "gather_blocks",
-        key_heads * head_tiles * total * splits,
-        body,
-        (slots, *operands, as_matrix(keys), as_matrix(values)),
-        out=tuple(jax.ShapeDtypeStruct(*shape) for shape in shapes),
-        scratch=(simt.shared(TILE_KEYS // 8, THREADS * 4, jnp.float32),),
-    )
-    [(out, log_weights)] = simt.run(job)
-    if splits > 1:
-        out = combine_splits(out, log_weights, splits)
+    blocks, caches = key_heads * head_tiles * total * splits, (as_matrix(keys), as_matrix(values))
+    out = run_splits(simt.Job("gather_blocks", blocks, body, (slots, *operands, *caches)), queries, splits)
     if reach:
-        out = masked_gpu.attend_early(out, *operands, keys, values, slots, reach)
+        out = masked_gpu.attend_early(out, operands, keys, values, slots, reach)
     return out.reshape(queries.shape).astype(queries.dtype)

@@ -6,6 +6,7 @@ memory, one tile ahead. A thread's scores are those of eight adjacent keys, whic
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
+from pallas_kernels.attention.softmax import NOTHING, Softmax
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rows import Int8Rows, Rows, Slots, decode, read_span, slot_of
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
 from pallas_kernels.simt import THREADS, WARPS, Registers
-from pallas_kernels.sparse.softmax import NOTHING, Softmax
 
 REACH = 8192  # positions
 MIN_TOKENS = 512  # fewer would not fill the card
@@ -46,18 +47,9 @@ def _mark_seen(seen_smem: jax.Ref, selected_gmem: jax.Ref, tokens: Registers, po
     simt.store(seen_smem, rows, simt.where(chosen, blocks, complete), counts, mask=chosen | unfinished)
 
 
-def attend_early(
-    out: Array,
-    positions: Array,
-    gates: Partial,
-    queries: Rows,
-    selected: Array,
-    keys: Rows,
-    values: Rows,
-    slots: Slots,
-    end: int,
-) -> Array:
-    """Fills in `out` for the tokens whose positions are below `end`. The first operands are `gather_gpu`'s."""
+def attend_early(out: Array, operands: tuple[Any, ...], keys: Rows, values: Rows, slots: Slots, end: int) -> Array:
+    """Fills in `out` for the tokens whose positions are below `end`. The `operands` are `gather_gpu`'s."""
+    positions, gates, queries, _ = operands
     if isinstance(keys, Int8Rows):  # rows go to shared memory as they are, and many blocks read each
         (keys, values), slots = (decode(read_span(x, slots, 0, end), jnp.bfloat16) for x in (keys, values)), None
     (_, capacity, key_heads, width), (batch, tokens, _) = keys.shape, gates.shape
@@ -127,7 +119,7 @@ def attend_early(
                 return softmax._replace(total=add_values(tile & 1, softmax.total, shares))
 
             softmax = lax.fori_loop(0, lax.div(last, TILE_KEYS) + 1, run_tile, Softmax.empty(width))
-            scale = simt.reciprocal(softmax.denominator())
+            scale = simt.reciprocal(softmax.closed().shares_sum)
             real = wanted < simt.where(softmax.best.equals(NOTHING), 0, count)  # padding and late tokens saw no key
             step, head = locate(simt.where(real, wanted, 0))  # again, for there were no registers to keep them in
             token = step + tile_tokens[0]
@@ -142,6 +134,6 @@ def attend_early(
     out_ref = jax.new_ref(out)
     seen = simt.shared(size, pl.cdiv(end // RATIO, 8 * THREADS) * 8 * THREADS, jnp.bfloat16)
     scratch = seen, *[simt.shared(2, TILE_KEYS * width, jnp.bfloat16)] * 2
-    operands = slots, positions, gates, queries, selected, as_matrix(keys), as_matrix(values), out_ref
+    operands = slots, *operands, as_matrix(keys), as_matrix(values), out_ref
     simt.run(simt.Job("mask_blocks", batch * tiles * key_heads, body, operands, scratch=scratch))
     return jax.freeze(out_ref)

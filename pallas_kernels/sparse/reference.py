@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.attention.softmax import NOTHING
 from pallas_kernels.indexer.reference import score_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.norm import inverse_rms
@@ -12,7 +13,6 @@ from pallas_kernels.sparse.operands import Caches, Inputs, Updated, rope_places
 
 # Each token gathers its own keys and values. So a chunk's tokens take this many turns, of at least so many each.
 TURNS, MIN_TOKENS_AT_ONCE = 256, 8
-NOTHING = -1e30  # the score of no key: finite, since padding sees none
 
 
 def _rotate_halves(x: Array, positions: Array, frequencies: tuple[float, ...]) -> Array:
@@ -98,6 +98,5 @@ def attend_blocks(
 
     at_once = max(MIN_TOKENS_AT_ONCE, batch * tokens // TURNS)
     out = lax.map(attend, jnp.arange(batch * tokens), batch_size=at_once).reshape(queries.shape)
-    return (out * jax.nn.sigmoid(gates.total().reshape(batch, tokens, heads, 2, width)[..., 1, :])).astype(
-        queries.dtype
-    )
+    factors = jax.nn.sigmoid(gates.total().reshape(batch, tokens, heads, 2, width)[..., 1, :])
+    return (out * factors).astype(queries.dtype)

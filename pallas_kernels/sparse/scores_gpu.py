@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import WIDTH_MULTIPLE, simt
+from pallas_kernels import require_widths, simt
 from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
 from pallas_kernels.simt import WARPS
@@ -24,8 +24,7 @@ ENOUGH_BLOCKS = 768
 
 def score_blocks(queries: Array, counts: Array, rows: Array, slots: Slots) -> Array:
     (batch, tokens, heads, width), capacity = queries.shape, rows.shape[1]
-    if width % WIDTH_MULTIPLE:
-        raise ValueError(f"sparse: width {width} is not a multiple of {WIDTH_MULTIPLE}")
+    require_widths("sparse", width)
     few = tokens <= WARP_TOKENS
     tile_tokens, tile_rows = (tokens, WARPS * WARP_ROWS) if few else (WARPS * WARP_TOKENS, WARP_ROWS)
     tiles, fragments, run = pl.cdiv(tokens, tile_tokens), pl.cdiv(heads, 2), math.gcd(capacity, 4)

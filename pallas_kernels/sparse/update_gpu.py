@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import WIDTH_MULTIPLE, simt
+from pallas_kernels import require_widths, simt
 from pallas_kernels.caches import Normed
 from pallas_kernels.matmul import Partial
 from pallas_kernels.rotary.gpu import turn_table
@@ -123,8 +123,7 @@ def update_blocks(
     epsilon: float,
 ) -> Updated:
     (batch, tokens, index_width), (_, capacity, _, width) = inputs.raw_keys.x.shape, caches.keys.shape
-    if width % WIDTH_MULTIPLE or index_width % WIDTH_MULTIPLE:
-        raise ValueError(f"sparse: widths {width} and {index_width} are not multiples of {WIDTH_MULTIPLE}")
+    require_widths("sparse", width, index_width)
     first, ratio = starts[:, None], caches.ratio
     positions = first + np.arange(tokens)
     places, begin = (x if origins is None else x - origins[:, None] for x in (positions, first))
@@ -149,6 +148,5 @@ def update_blocks(
         queries("queries", inputs.queries, 2 * width),
     )
     caches = jax.tree.map(lambda ref, like: jax.freeze(ref).reshape(like.shape), refs, caches)
-    return Updated(
-        turned.reshape(batch, tokens, -1, width), index_queries.reshape(batch, tokens, -1, index_width), caches
-    )
+    turned, index_queries = (x.reshape(batch, tokens, -1, x.shape[1]) for x in (turned, index_queries))
+    return Updated(turned, index_queries, caches)

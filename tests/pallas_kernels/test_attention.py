@@ -61,6 +61,7 @@ def test_the_window_wraps_around_its_ring():
     check([[RING - 1, RING, 1000 * RING + WINDOW - 2]], [[0, 0, 0]], heads=8, width=256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("top", [None, CAPACITY])
 def test_prefill_of_two_sequences_with_tokens_that_see_nothing(top):
     shape, rng = (2, ENOUGH_BLOCKS // 4 + 1), np.random.default_rng(1)
@@ -68,6 +69,7 @@ def test_prefill_of_two_sequences_with_tokens_that_see_nothing(top):
     check(positions, rng.choice([*EDGES, CAPACITY], shape), heads=8, width=128, top=top)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", BATCHES)
 def test_a_batch_with_empty_rows_and_activations_past_float16(batch):
     positions, row_counts = np.resize([0, -1, WINDOW, RING + 5, -1], (batch, 1)), np.resize(EDGES[::-1], (batch, 1))

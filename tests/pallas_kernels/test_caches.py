@@ -66,6 +66,7 @@ def test_kernel_matches_reference_and_writes_nothing_else(tokens, ratio, groups,
     jax.tree.map(lambda a, b: assert_near(a, b, 2e-5), actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", BATCHES)
 def test_a_batch_with_empty_rows_and_activations_past_float16(batch):
     """In bfloat16, as on a GPU. The large gains put large values in the caches themselves."""

@@ -84,6 +84,7 @@ def test_decode_matches_reference(tokens, lengths):
     compare(Layer(), tokens, lengths, FLOAT32)
 
 
+@pytest.mark.slow
 def test_prefill_matches_reference():
     compare(Layer(), LONG, [LONG, SPAN, 0, 2], BFLOAT16)
 
@@ -114,6 +115,7 @@ def test_other_shapes_run_on_the_reference(shape):
     assert not layer.step(has_kernel, layer.tokens(1), layer.fresh(), [0] * 4, [1] * 4)
 
 
+@pytest.mark.slow
 def test_the_contract_carries_state_between_runs_and_finds_a_wrong_token_or_memory():
     layer, tokens = Layer(width=8), 2 * LEAST_RUN
 

@@ -37,7 +37,11 @@ def independent(name, raw):
 # An odd count of blocks pads the row, and 301 of them reach every code and exponent.
 @pytest.mark.parametrize(
     ("name", "blocks", "jitted"),
-    [*itertools.product(IN_FLASH, [1, 3, 64], [False, True]), *((name, 301, True) for name in SCALES)],
+    [
+        *itertools.product(IN_FLASH, [1, 3, 64], [True]),
+        *(pytest.param(name, blocks, False, marks=pytest.mark.slow) for name in IN_FLASH for blocks in (1, 3, 64)),
+        *((name, 301, True) for name in SCALES),
+    ],
 )
 def test_decoding_gives_the_bits_that_gguf_gives(name, blocks, jitted):
     format = FORMATS[name]

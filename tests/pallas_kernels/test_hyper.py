@@ -25,6 +25,7 @@ def test_kernel_matches_reference(streams, embed):
     check(streams, embed, [1, 1, 1], lambda x: in_parts(x, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", BATCHES)
 def test_a_batch_with_empty_rows_and_activations_past_float16(batch):
     check(4, 128, np.resize([1, np.nan, LARGE], batch), Partial.of)

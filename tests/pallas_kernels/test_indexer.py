@@ -57,6 +57,7 @@ def test_top_rows_are_the_best_with_ties_to_the_lower(top, ties, capacity, count
             np.testing.assert_array_equal(result[index][: len(expected)], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", BATCHES)
 def test_a_batch_with_empty_rows(batch):
     rng, top = np.random.default_rng(0), 4
@@ -69,6 +70,7 @@ def test_a_batch_with_empty_rows(batch):
     np.testing.assert_array_equal(on_kernels(select_rows, *args, **options)[defined], expected[defined])
 
 
+@pytest.mark.slow
 def test_tokens_that_take_turns_select_the_same_rows():
     """And so do the spans in which the reference reads a slot, of which the last overlaps the one before."""
     rng, shape, capacity = np.random.default_rng(0), (2, MIN_TOKENS_AT_ONCE + 1), 2 * SCORES_PER_TOKEN + 5

@@ -11,6 +11,7 @@ from jax.extend import backend
 
 from benchmarks.cases import every_case
 from pallas_kernels import operation
+from tests.kernel_cases import slow
 
 PLAIN_PRODUCTS = ("compressors", "hyper F16", "caches")  # in prefill these need no kernel
 REPEATS = (  # in decode and in prefill, these have nothing that another case lacks
@@ -80,7 +81,7 @@ def check(monkeypatch, case, major, minor):
 
 
 def marked(names, quick):
-    return [name if re.search(quick, name) else pytest.param(name, marks=pytest.mark.slow) for name in names]
+    return [name if re.search(quick, name) else slow(name)[0] for name in names]
 
 
 @pytest.mark.parametrize("name", marked(CASES, "(query|route by score|hyper-connection|fetch|mailbox).*, 1 t"))

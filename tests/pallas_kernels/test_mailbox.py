@@ -48,10 +48,10 @@ def test_a_report_goes_to_its_row_of_the_ring(run, box, step, size):
     np.testing.assert_array_equal(box, want)
 
 
-@pytest.mark.parametrize("count", [1, MAX_MASKS])
-def test_masks_that_are_ready_come_with_the_limit(run, box, count):
-    box[0, [READY, LIMIT]] = 4, 19
-    masks, in_time, limit = received(run, box, 3, waits=True, count=count)
+@pytest.mark.parametrize(("step", "count"), [(0, 1), (3, MAX_MASKS)])
+def test_masks_that_are_ready_come_with_the_limit(run, box, step, count):
+    box[0, [READY, LIMIT]] = step + 1, 19
+    masks, in_time, limit = received(run, box, step, waits=True, count=count)
     assert (in_time, limit) == (True, 19)
     np.testing.assert_array_equal(masks, box[FIRST_MASK:][:count])
 

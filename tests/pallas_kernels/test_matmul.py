@@ -3,7 +3,7 @@ import pytest
 
 from pallas_kernels.matmul import Projection, gpu, matmul, matvec, project, swiglu
 from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
-from pallas_kernels.matmul.few_tokens import BAND_VALUES, PLANES
+from pallas_kernels.matmul.cpu import BAND_VALUES, PLANES
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.product import Product
 from pallas_kernels.matmul.tiled import TILE_TOKENS
@@ -27,6 +27,7 @@ def test_every_format_with_rows_that_fill_no_tile(name, tokens):
     check(name, tokens, rows=17, columns=768)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BYTE_DECODERS)
 def test_a_tall_matrix_in_bytes(monkeypatch, name):
     """No weight is rounded, and an input only to 16 bits: bfloat16 weights would be ten times too far off."""
@@ -41,6 +42,7 @@ def test_token_tile_edges(tokens):
     check("Q8_0", tokens, rows=129, columns=128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["F16", "Q8_0"])
 @pytest.mark.parametrize("tokens", [1, MAX_TOKENS + 1])
 def test_activations_past_float16(name, tokens):
@@ -91,6 +93,7 @@ def test_groups(tokens):
     check("Q8_0", tokens, rows=3 * 24, columns=256, groups=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [2, MAX_TOKENS, MAX_TOKENS + 1])
 def test_projections_of_several_formats_with_splits_and_swiglu(tokens):
     rng = np.random.default_rng(0)
@@ -107,6 +110,7 @@ def test_projections_of_several_formats_with_splits_and_swiglu(tokens):
         assert_near(second.total(), swiglu(gate, up, 1.0), 2 * TOLERANCE)  # two products
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q8_0", "Q2_K", "Q4_K", "IQ2_XXS"])
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_reference_is_the_product_with_the_decoded_matrix(name, tokens):

@@ -8,7 +8,7 @@ from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.tiled import SHORT_TILE_TOKENS, TILE_TOKENS
 from pallas_kernels.moe import run_experts
 from pallas_kernels.quant import FORMATS, ExpertLayout
-from tests.kernel_cases import BATCHES, LARGE, ON_GPU, assert_near, normal, on_kernels, random_matrix
+from tests.kernel_cases import BATCHES, LARGE, ON_GPU, assert_near, normal, on_kernels, random_matrix, slow
 
 EMBED, HIDDEN, LIMIT, SLOTS = 256, 512, 1.5, 4
 Q2 = ("IQ2_XXS", "IQ2_XXS", "Q2_K")
@@ -41,23 +41,28 @@ def check(names, slots, hidden=HIDDEN):
     assert_near(on_kernels(run_experts, *args, **options)[used], expected[used], TOLERANCE)
 
 
-@pytest.mark.parametrize("names", [Q2, ("Q4_K",) * 3, ("BF16", "Q8_0", "F16"), ("F32", "F32", "BF16")], ids="-".join)
+@pytest.mark.parametrize(
+    "names", [Q2, ("BF16", "Q8_0", "F16"), *slow(("Q4_K",) * 3, ("F32", "F32", "BF16"))], ids="-".join
+)
 @pytest.mark.parametrize("tokens", [1, MAX_TOKENS + 1])
 def test_formats(names, tokens):
     check(names, np.tile([3, 1], (tokens, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("IQ3_S", "IQ3_S", "Q2_0"), ("IQ2_S", "IQ2_S", "MXFP4")], ids="-".join)
 @pytest.mark.parametrize("tokens", [1, MAX_TOKENS + 1])
 def test_rows_of_640_in_an_odd_number_of_steps(names, tokens):
     check(names, np.full((tokens, 1), SLOTS - 1), hidden=640)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [768, 2560])
 def test_one_token_in_bytes_with_odd_steps_and_in_two_passes(hidden):
     check(Q2, np.array([[2]]), hidden=hidden)
 
 
+@pytest.mark.slow
 def test_bytes_keep_small_large_and_zero_inputs_and_pass_on_what_is_not_finite():
     sizes = np.float32([[2**-20], [LARGE], [0], [1], [1]])
     (x, *rest), options, expected = case(Q2, np.full((5, 1), 2), sizes, limit=np.inf)
@@ -73,6 +78,7 @@ def test_a_format_with_no_decoder_goes_to_the_reference(monkeypatch):
     check(("BF16", "BF16", "Q4_0"), np.array([[1]]), hidden=32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tokens", [TILE_TOKENS[-1] * 2 + extra for extra in (0, 1, SHORT_TILE_TOKENS, SHORT_TILE_TOKENS + 1)]
 )
@@ -88,11 +94,13 @@ def test_skipped_pairs_repeated_choices_and_an_empty_expert(tokens):
     check(Q2, slots)
 
 
+@pytest.mark.slow
 def test_pairs_that_need_the_most_tiles():
     """Every expert's last tile is all but empty."""
     check(Q2, np.repeat(np.arange(SLOTS), [TILE_TOKENS[1] + 1, TILE_TOKENS[1] + 1, 2, 1]).reshape(23, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", BATCHES)
 def test_a_batch_on_one_expert_with_empty_rows_and_activations_past_float16(batch):
     """With no clamp, as in Granite, the hidden vector and the output are as large as the input squared."""

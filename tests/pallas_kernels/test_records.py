@@ -91,6 +91,7 @@ def test_a_frame_that_is_read_stays_and_one_that_is_written_is_forgotten():
     assert owners.tolist() == [[5, 10, 11, 4]]
 
 
+@pytest.mark.slow
 def test_attention_on_the_kernels_is_the_same_bit_for_bit():
     """One sequence has fewer blocks than it may select. The second step rewrites a block that has a frame."""
     rng, starts, lengths = np.random.default_rng(0), np.int32([42, 2]), np.int32([3, 2])

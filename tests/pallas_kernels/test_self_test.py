@@ -8,7 +8,7 @@ from converters import Ds4jaxError
 from ds4jax.runtime import self_test
 from pallas_kernels import KERNELS, simt
 from pallas_kernels.mailbox import gpu
-from tests.kernel_cases import ON_GPU
+from tests.kernel_cases import ON_GPU, slow
 
 
 def compare(monkeypatch, kernel, tokens):
@@ -18,7 +18,7 @@ def compare(monkeypatch, kernel, tokens):
         return self_test.compare_kernel(kernel, jax.devices()[0])
 
 
-@pytest.mark.parametrize("kernel", [k if k == "mailbox" else pytest.param(k, marks=pytest.mark.slow) for k in KERNELS])
+@pytest.mark.parametrize("kernel", ["mailbox", *slow(*sorted({*KERNELS} - {"mailbox"}))])
 def test_every_kernel_passes(monkeypatch, kernel):
     monkeypatch.setattr(self_test, "masked_gpu", SimpleNamespace(MIN_TOKENS=9))
     assert "of its reference at 2" in compare(monkeypatch, kernel, 2)

@@ -73,6 +73,7 @@ def test_update_can_write_a_chunk_to_rows_of_its_own():
     jax.tree.map(np.testing.assert_array_equal, got, own_rows(want))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [update_in_slots, update_on_reference])
 def test_lowering_the_position_undoes_tokens_exactly(run):
     """The first sequence never sees a draft. The second's steps are filled with them, from every place in a block.

@@ -1,10 +1,8 @@
-"""The faults that `plant` puts in the kernels, one at a time."""
+"""The faults that `mutation` puts in the kernels, one at a time."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple
-
-from tests.reliability import mixer_mutants as mixer_plantings
 
 KERNELS = Path(__file__).parents[2] / "pallas_kernels"
 
@@ -30,8 +28,8 @@ _OFF_BY_ONE = {
         ("ring wraps early", "attention", "index > newest", "index >= newest"),
         ("tile of one row lost", "attention", "row_count + TILE_KEYS - 1", "row_count + TILE_KEYS - 2"),
         ("one head too many", "attention", "wanted_heads < heads", "wanted_heads <= heads"),
-        ("combine: one run too many", "attention wraps", "mask=wanted < width", "mask=wanted <= width"),
     ],
+    "attention/softmax.py": [("combine: one run too many", "attention wraps", "wanted < width", "wanted <= width")],
     "caches/gpu.py": [
         ("norm: one run too many", "caches", "RUN), wanted < width", "RUN), wanted <= width"),
         ("key: position 0 lost", "caches [8-4", "pl.when(position >= 0)(", "pl.when(position > 0)("),
@@ -63,19 +61,26 @@ _OFF_BY_ONE = {
         ("one tie too many", "indexer top_rows", "ties_before < ties_wanted", "ties_before <= ties_wanted"),
         ("exactly top rows lost", "indexer top_rows", "count <= top", "count < top"),
     ],
+    "mailbox/gpu.py": [
+        ("post: ring wraps early", "mailbox ring", "layout.RING - 1", "layout.RING - 2"),
+        ("post: step 0 lost", "mailbox ring", "pl.when(step >= 0)", "pl.when(step > 0)"),
+        ("receive: the next mask", "mailbox ready", "block + layout.FIRST_MASK", "block + layout.FIRST_MASK - 1"),
+        ("receive: step 0 lost", "mailbox ready", "steps_gmem[0] >= 0", "steps_gmem[0] > 0"),
+        ("receive: step 0 has no masks", "mailbox ready", "when(steps_gmem[1] > 0)", "when(steps_gmem[1] > 1)"),
+    ],
     "matmul/decoders.py": [
         ("BF16: mask", "matmul [1-BF16", "_floats(4, lambda words: words)", "_floats(4, lambda w: w & 0x7FFFFFFF)"),
         ("F16: shift", "matmul [1-F16", "half_to_float(words >> 16)", "half_to_float(words >> 15)"),
         ("F32: index", "matmul [1-F32", "values[..., 1::2])", "values[..., [1, 3, 5, 6]])"),
-        ("Q8_0: mask", "matmul [1-Q8_0", "0x007F007F", "0x007F007E"),
-        ("Q2_K: mask", "matmul [1-Q2_K", "(scale >> 4) & 15", "(scale >> 4) & 14"),
-        ("Q4_K: mask", "matmul [1-Q4_K", "8 * plane) & 63", "8 * plane) & 62"),
     ],
     "matmul/decoder.py": [("a share's last byte", "matmul [1-MXFP4", "member) & 3)", "member) & 2)")],
     "matmul/integer_decoders.py": [
+        ("Q8_0: mask", "matmul [1-Q8_0", "0x007F007F", "0x007F007E"),
+        ("Q2_K: mask", "matmul [1-Q2_K", "(scale >> 4) & 15", "(scale >> 4) & 14"),
+        ("Q4_K: mask", "matmul [1-Q4_K", "+ 8 * plane) & 63", "+ 8 * plane) & 62"),
         ("Q2_0: centre", "matmul [1-Q2_0", "0xC110", "0xC100"),
         ("Q4_0: centre", "matmul [1-Q4_0", "_NIBBLES, 8, simt", "_NIBBLES, 7, simt"),
-        ("Q4_1: shift", "matmul [1-Q4_1", "factors >> 16", "factors >> 17"),
+        ("Q4_1: shift", "matmul [1-Q4_1", "factors >> 16)\n", "factors >> 17)\n"),
         ("Q5_0: mask", "matmul [1-Q5_0", "16, 4)) & 15", "16, 4)) & 14"),
         ("Q3_K: scale's centre", "matmul [1-Q3_K", "plane, 32)", "plane, 31)"),
         ("Q5_K: bound", "matmul [1-Q5_K", "member < 2", "member <= 2"),
@@ -116,9 +121,12 @@ _OFF_BY_ONE = {
         ("one token too many", "matmul [1-", "(places < tile.size)", "(places <= tile.size)"),
     ],
     "matmul/partial.py": [("one split too few", "router", "np.arange(self.splits)", "np.arange(self.splits - 1)")],
-    "matmul/product.py": [("one row too many", "matmul [1-", "self.matrix.rows - 1", "self.matrix.rows")],
+    "matmul/product.py": [
+        ("one row too many", "matmul [1-", "self.matrix.rows - 1", "self.matrix.rows"),
+        ("a team's last sums lost", "matmul long_rows", "reshape(-1, 4)[i]", "reshape(-1, 4)[i and i - 1]"),
+    ],
     "matmul/tiled.py": [
-        ("one chunk too many", "matmul [9-Q8", "chunk + 1 < chunks", "chunk + 1 <= chunks"),
+        ("one chunk too many", "matmul [33-Q8", "chunk + 1 < chunks", "chunk + 1 <= chunks"),
         ("one token too many", "matmul groups", "mask=places < tile.size", "mask=places <= tile.size"),
         ("a full tile lost", "moe one_expert", "tile.size <= most", "tile.size < most"),
     ],
@@ -144,7 +152,18 @@ _OFF_BY_ONE = {
         ("load: scale's index", "attention 8_bit", "(column + pieces) >> _BLOCK", "(column + pieces + 8) >> _BLOCK"),
         ("store: peak of half a block", "caches True", "_BLOCK_BITS - 2", "_BLOCK_BITS - 3"),
     ],
-    **mixer_plantings.OFF_BY_ONE,
+    "matmul/small.py": [
+        ("small: one row too many", "mixer [1-", "matrix.rows - 1", "matrix.rows"),
+        ("small: one token too many", "mixer [1-", "x_smem.shape[0] - 1", "x_smem.shape[0]"),
+    ],
+    "mixer/gpu.py": [("norm: mean of one too many", "mixer [33-", "(1 / embed)", "(1 / (embed + 128))")],
+    "mixer/products_gpu.py": [
+        ("down: one token too many", "mixer [1-", "(token < tokens)", "(token <= tokens)"),
+        ("up: one token too many", "mixer [1-", "(wanted < tokens)", "(wanted <= tokens)"),
+        ("first share lost", "mixer [1-", "places >= rank", "places > rank"),
+        ("one share too many", "mixer [1-", "places < rank + count", "places <= rank + count"),
+    ],
+    "router/shared_gpu.py": [("shared: one token too many", "router beside", "token < tokens", "token <= tokens")],
     "sparse/gather_gpu.py": [
         ("one key too many", "sparse split", "TILE_KEYS < count", "TILE_KEYS <= count"),
         ("one entry too many from a block", "sparse split", "entries < in_blocks", "entries <= in_blocks"),
@@ -173,17 +192,20 @@ OFF_BY_ONE = [Mutant(name, file, *rest) for file, rows in _OFF_BY_ONE.items() fo
 _WAIT = re.compile(r"^ +(?:simt\.)?((?:barrier|await_copies)\(\))", re.MULTILINE)
 _WAITING = {
     "attention/gpu.py": "attention prefill",
+    "attention/softmax.py": "attention prefill",
     "delta/decode_gpu.py": "delta decode",
     "delta/prefill_gpu.py": "delta prefill",
     "delta/spans_gpu.py": "delta prefill",
     "indexer/top_gpu.py": "indexer top_rows",
+    "mailbox/gpu.py": "mailbox ring",
     "matmul/in_bytes.py": "moe [1-IQ2",
     "matmul/matvec.py": "matmul [1-IQ2",
-    "matmul/tiled.py": "matmul [9-Q8",
+    "matmul/product.py": "matmul long_rows",
+    "matmul/tiled.py": "matmul [33-Q8",
     "paging/place_gpu.py": "paging place",
     "simt/collective.py": "hyper",
-    **mixer_plantings.WAITING,
-    "sparse/gather_gpu.py": "sparse whole",
+    "mixer/products_gpu.py": "mixer [1-",
+    "router/shared_gpu.py": "router beside",
     "sparse/masked_gpu.py": "sparse masked",
     "sparse/update_gpu.py": "sparse update",
 }

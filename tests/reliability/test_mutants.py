@@ -1,4 +1,4 @@
-"""`plant` takes minutes, so the suite only checks that its faults keep up with the kernels."""
+"""`mutation` takes minutes, so the suite only checks that its faults keep up with the kernels."""
 
 import ast
 

@@ -1,10 +1,7 @@
-"""A matrix times a few vectors on a CPU, which is most of a step that verifies drafts.
+"""A matrix times one vector or a few on a CPU, without writing the decoded matrix out: most of a decode step."""
 
-Putting a word's values back in order costs several times the product. So the values at each place in a word make a
-matrix of their own, which shifts alone decode, and it is the inputs that are reordered.
-"""
-
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,6 +9,7 @@ from jax import Array, lax
 from pallas_kernels.quant import QuantMatrix
 
 MAX_TOKENS = 8
+RUN_WORDS = 8  # summed in one go; short runs are independent, so they overlap
 BAND_VALUES = 1 << 19  # decoded at a time, so that they are still in the cache when the product reads them
 
 
@@ -29,7 +27,32 @@ def _q8_0(words: Array, columns: int) -> list[Array]:
 PLANES: dict[str, Callable[[Array, int], list[Array]]] = {"BF16": _bf16, "Q8_0": _q8_0}
 
 
+def _sum_runs(terms: Sequence[Array]) -> Array:
+    """XLA hands a dot or a plain sum to a library, decoded operand and all. A reduction of several operands it compiles
+    itself, fused with whatever produces them. So each value of a word is an operand of its own.
+    """
+    runs = tuple(term.reshape(len(term), -1, math.gcd(term.shape[1], RUN_WORDS)) for term in terms)
+    sums = lax.reduce(runs, (0.0,) * len(runs), lambda a, b: tuple(map(jnp.add, a, b)), (2,))
+    return sum(sums[1:], sums[0])
+
+
+def _one_token(x: Array, matrix: QuantMatrix) -> Array:
+    if matrix.format.name == "BF16":
+        inputs = lax.optimization_barrier(jnp.pad(x, (0, 2 * matrix.words.shape[1] - x.size)).reshape(-1, 2).T)
+        return _sum_runs([plane * part for plane, part in zip(_bf16(matrix.words, x.size), inputs, strict=True)]).sum(1)
+    quants, scales = jnp.split(matrix.words, [x.size // 4], axis=1)
+    scales = lax.bitcast_convert_type(scales, jnp.float16).reshape(matrix.rows, -1)[:, : x.size // 32]
+    inputs = lax.optimization_barrier(x.reshape(-1, 4).T)
+    return (_sum_runs([(quants << 24 - 8 * i >> 24) * inputs[i] for i in range(4)]) * scales).sum(1)
+
+
 def few_tokens(x: Array, matrix: QuantMatrix) -> Array:
+    """Putting a word's values back in order costs several times the product. So the values at each place in a word make
+    a matrix of their own, which shifts alone decode, and it is the inputs that are reordered.
+    """
+    if len(x) == 1:
+        return _one_token(x[0], matrix)[None]
+
     def product(words: Array) -> Array:
         planes = PLANES[matrix.format.name](words, matrix.columns)
         inputs = jnp.pad(x, ((0, 0), (0, len(planes) * planes[0].shape[1] - matrix.columns)))
