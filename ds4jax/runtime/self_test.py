@@ -114,10 +114,10 @@ class _Calls:
         words[...], words[0, READY] = self._words(*words.shape), RING + 2
         if not link.register(words):
             raise Ds4jaxError("kernels cannot reach pinned memory")
-        where: Any = address_of(words), np.int32(RING + 1)
+        address, step = jnp.array(address_of(words)), jnp.int32(RING + 1)
         options: Any = {"width": MAX_REPORT_WORDS, "backend": "gpu"}
-        receive(*where, np.True_, self._floats(1, 1), count=self.tokens, **options)
-        jax.block_until_ready(post(*where, self._words(48 * self.tokens), **options))
+        receive(address, step, jnp.array(True), self._floats(1, 1), count=self.tokens, **options)
+        jax.block_until_ready(post(address, step, self._words(48 * self.tokens), **options))
         jax.effects_barrier()  # the words must outlast their check
 
     def matmul(self) -> None:

@@ -22,11 +22,10 @@ def post(address: Array, step: Array, report: Array, width: int) -> Array:
         simt.store(out_gmem, 0, 0, simt.full((1,), step + 1), mask=me.id.equals(0))
 
         @pl.when(step >= 0)
-        def _() -> None:
+        def write() -> None:
             row, columns = (step & (layout.RING - 1)) + layout.FIRST_REPORT, np.arange(0, report.size, TILE_WORDS)
             words = simt.load(report_gmem, 0, 4 * me.id, columns, width=4)
             store_remote(box, width, row, 4 * me.id + columns, words, mask=me.id < THREADS)
-            simt.barrier()
             posted = simt.full((4,), step + 1)
             store_remote(box, width, jnp.int32(0), layout.POSTED, posted, mask=me.id.equals(0), release=True)
 
@@ -41,7 +40,7 @@ def receive(address: Array, step: Array, wanted: Array, after: Array, count: int
         (masks_gmem, flags_gmem), me, box = outputs, simt.thread(), (address_gmem[0], address_gmem[1])
 
         @pl.when((steps_gmem[0] >= 0) & ((block == 0) | (steps_gmem[1] > 0)))  # each read of the host's takes 4 µs
-        def _() -> None:
+        def read() -> None:
             ready = await_remote(box, steps_gmem[1], layout.PATIENCE_SECONDS)
             limit = load_remote(box, width, jnp.int32(0), 0, volatile=True)[layout.LIMIT]
             simt.store(flags_gmem, block, 2 * me.id, simt.stack([ready, limit]))

@@ -60,9 +60,9 @@ def store_remote(
 ) -> None:
     """The reverse of `load_remote`, where `mask` holds. Only a later launch may read those words.
 
-    The host may poll for a `release`, and then sees all that the block stored before its last barrier.
+    The host may poll for a `release`, and then sees all that the block stored before. Every thread must take part.
     """
-    opcode = "fence.acq_rel.sys; @p st.volatile.global" if release else "st.global"
+    opcode = "bar.sync 0; @p fence.acq_rel.sys; @p st.volatile.global" if release else "@p st.global"
     operands = broadcast(*address, row, column, mask.astype(jnp.int32), *(words[..., i] for i in range(4)))
 
     def twin(low: np.ndarray, high: np.ndarray, rows: np.ndarray, columns: np.ndarray, *rest: np.ndarray) -> None:
@@ -73,7 +73,7 @@ def store_remote(
 
     def build(*operands: list) -> None:
         text = f"{{.reg .b64 a; .reg .pred p; mov.b64 a, {{$0, $1}}; mad.wide.u32 a, $2, {4 * row_words}, a; "
-        text += "mad.wide.u32 a, $3, 4, a; setp.ne.s32 p, $4, 0; @p " + opcode + ".v4.b32 [a], {$5,$6,$7,$8};}"
+        text += "mad.wide.u32 a, $3, 4, a; setp.ne.s32 p, $4, 0; " + opcode + ".v4.b32 [a], {$5,$6,$7,$8};}"
         for inputs in zip(*operands, strict=True):
             lowering.ptx(text, inputs)
 

@@ -197,7 +197,6 @@ _WAITING = {
     "delta/prefill_gpu.py": "delta prefill",
     "delta/spans_gpu.py": "delta prefill",
     "indexer/top_gpu.py": "indexer top_rows",
-    "mailbox/gpu.py": "mailbox ring",
     "matmul/in_bytes.py": "moe [1-IQ2",
     "matmul/matvec.py": "matmul [1-IQ2",
     "matmul/product.py": "matmul long_rows",
