@@ -101,7 +101,7 @@ def main(words: list[str] | None = None) -> int:
     def run(stage: str, share: int) -> str | None:
         """A share past the last is the faulty kernel."""
         pytest = [sys.executable, "-m", "pytest", "-q", "-n0", f"--share={share}/{args.n}", f"--programs={programs}"]
-        pytest += ["-k", args.k, *(args.paths or KERNEL_TESTS + MODEL_TESTS * (stage not in TOOLS))]
+        pytest += ["-m", "", "-k", args.k, *(args.paths or KERNEL_TESTS + MODEL_TESTS * (stage not in TOOLS))]
         if share == args.n:
             seen = sanitize(sanitizer, stage, [sys.executable, "-m", "tests.reliability.faulty_kernel"], show=False)
             return None if seen and re.match(r"\d+ (error|hazard)", seen) else "a planted fault went unseen"
