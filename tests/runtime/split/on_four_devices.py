@@ -1,14 +1,11 @@
-"""`test_devices.py` runs all but `TestFurther`, which compiles for some minutes. To run everything:
+"""Cases that need four devices, for which `test_devices.py` starts a process. To run some by themselves:
 
-JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu pytest -n0 tests/engine/split/on_four_devices.py
+JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu pytest -n0 tests/runtime/split/on_four_devices.py -k NAME
 """
 
 import contextlib
 import dataclasses
-import functools
 import itertools
-import os
-import socket
 import subprocess
 import sys
 import threading
@@ -21,11 +18,13 @@ import pytest
 from benchmarks.synthetic import SHAPES, write_draft
 from ds4jax import Ds4jaxError
 from ds4jax.messages import ON_DEVICE
-from ds4jax.scheduler.scheduler import Scheduler
+from ds4jax.options import DraftOptions
+from ds4jax.runtime.stage import Stage
+from ds4jax.scheduler.metrics import ExpertMetrics
+from tests.memory.answers import answers, assert_greedy, scheduler_for
 from tests.model_files import rewrite_gguf, write_deepseek, write_granite
 from tests.qwen_files import qwen_weights, write_qwen
-from tests.runtime.split.shared import TOKENS, load, load_and_weigh, programs_for_any_device
-from tests.scheduler.test_scheduler import Client, alone, text
+from tests.runtime.split.shared import TOKENS, load, load_and_weigh, on_loopback, programs_for_any_device
 
 # With a pool for each layer, a layer has the same program however the model is split, so it is compiled once.
 POOLS = {"blk.[01].ffn_down_exps.weight": "F16", "blk.[02].ffn_[gu]*_exps.weight": "F16", "*_exps.weight": "F32"}
@@ -72,6 +71,10 @@ def want(whole):
     return {name: engine.logits(TOKENS) for name, engine in whole.items()}
 
 
+def text(seed, length):
+    return np.random.default_rng(seed).integers(4, 320, length).tolist()
+
+
 def shares(whole, spans):
     """The bytes of weights and of state that belong to each span of layers, as one device has them."""
 
@@ -93,19 +96,17 @@ def test_cards_hold_their_shares_and_overlap_and_give_the_logits_of_one(models, 
     own[-1, 1] += 4  # the position
     assert held == [*own.tolist(), *[[0, 0]] * (4 - len(spans))]
 
-    meeting, calls = threading.Barrier(2, timeout=200), [0, 0]
+    meeting, seen, prefill = threading.Barrier(2, timeout=200), [0] * len(spans), Stage.prefill
 
-    def meet(card, prefill, *arguments):
-        calls[card] += 1
-        if 1 < calls[card] + card <= len(TOKENS):
+    def meet(stage, *arguments):
+        seen[index := stage.device.id] += 1
+        if index < 2 and 1 < seen[index] + index <= len(TOKENS):
             meeting.wait()
-        return prefill(*arguments)
+        return prefill(stage, *arguments)
 
-    for card in (0, 1):
-        runner = engine._runner._runners[card]
-        runner.prefill = functools.partial(meet, card, runner.prefill)
-    np.testing.assert_array_equal(engine.logits(TOKENS), want[name])
-    assert np.isfinite(want[name]).all() and calls == [len(TOKENS)] * 2
+    with mock.patch.object(Stage, "prefill", meet):
+        np.testing.assert_array_equal(engine.logits(TOKENS), want[name])
+    assert np.isfinite(want[name]).all() and seen == [len(TOKENS)] * len(spans)
     with pytest.raises(Ds4jaxError, match="no single module"):
         _ = engine.model
 
@@ -113,7 +114,7 @@ def test_cards_hold_their_shares_and_overlap_and_give_the_logits_of_one(models, 
 def test_keys_and_values_in_ram_give_the_logits_and_the_saved_file_of_one_card(models, whole, want, tmp_path):
     """The first card has no attention layer."""
     engine = load(models["qwen"], layer_split="1,2", kv_resident=8)
-    assert [card.plan.kv_resident for card in engine._plan.cards] == [None, 8, 8]
+    assert [card.plan.kv_resident for card in engine.loaded.plan.stages] == [None, 8, 8]
     for name, one in (("split", engine), ("whole", whole["qwen"])):
         (session := one.session()).prefill(TOKENS[:-1])
         session.save(tmp_path / name)
@@ -123,14 +124,11 @@ def test_keys_and_values_in_ram_give_the_logits_and_the_saved_file_of_one_card(m
 
 
 def in_two_processes(folder, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    settings = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    settings |= {"JAX_NUM_CPU_DEVICES": "1", "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    address, settings = on_loopback()
     with contextlib.ExitStack() as stack:
         processes = []
         for number in "01":
-            command = [sys.executable, "-m", "tests.runtime.split.process", str(port), number, folder, *arguments]
+            command = [sys.executable, "-m", "tests.runtime.split.process", address, number, folder, *arguments]
             processes.append(stack.enter_context(subprocess.Popen(command, env=settings)))
             stack.callback(processes[-1].kill)
         assert [process.wait(400) for process in processes] == [0, 0]
@@ -149,7 +147,7 @@ def granite(tmp_path_factory):
     """Its head is tied to its embedding. The first card is resident, and the second streams."""
     folder = write_granite(tmp_path_factory.mktemp("granite"), num_hidden_layers=3)
     engine = load(folder, layer_split=1, expert_cache=10, parallel=2)
-    assert [card.plan.streaming for card in engine._plan.cards] == [False, True]
+    assert [card.plan.streaming for card in engine.loaded.plan.stages] == [False, True]
     return engine
 
 
@@ -162,7 +160,7 @@ class TestFurther:
     def test_processes_share_files_and_seeds_and_fail_together(self, models, whole, want, tmp_path):
         first, second = in_two_processes(tmp_path, "further", models["qwen"])
         np.testing.assert_equal(first, second)
-        assert len(first["tokens"]) and "one process" in str(first["scheduler"]) and "same" in str(first["unlike"])
+        assert len(first["tokens"]) and "one process" in str(first["head"]) and "same" in str(first["unlike"])
         assert str(first["missing"]).startswith("in process 1: ") and "absent.gguf" in str(first["missing"])
         assert "cannot be saved" in str(first["unwritable"]) and first["failed"] == "in process 0: OSError: lost"
         (session := whole["qwen"].session()).prefill(TOKENS[:-1])
@@ -171,19 +169,19 @@ class TestFurther:
         np.testing.assert_array_equal(first["restored"], want["qwen"][-1])
 
     def test_the_scheduler_batches_and_reuses_prefixes(self, granite):
-        prompts = text(0, 36), text(1, 5)
-        want = [alone(granite, prompt) for prompt in prompts]
-        with contextlib.closing(Scheduler(granite, queue=4, ram_bytes=1 << 30, folder=None, disk_bytes=0)) as scheduler:
-            assert [client.tokens for client in [Client(scheduler, prompt) for prompt in prompts]] == want
-            again = Client(scheduler, prompts[0])
-            assert (again.tokens, again.cached) == (want[0], 35)
-        assert (scheduler.expert_map()[0] == ON_DEVICE).all() and granite.traffic.from_disk
+        scheduler, prompts = scheduler_for(granite, 2), [text(0, 36), text(1, 5)]
+        for prompt, found in zip(prompts, answers(scheduler, prompts, 6), strict=True):
+            assert_greedy(granite, prompt, found.tokens)
+        for again in answers(scheduler, prompts[:1] * 2, 6):
+            assert_greedy(granite, prompts[0], again.tokens)
+            assert again.sequence.cached == 35
+        assert (ExpertMetrics(granite.loaded).tiers[0] == ON_DEVICE).all() and granite.traffic.from_disk
 
-    def test_bursts_and_drafts_give_the_plain_answer(self, granite, monkeypatch):
+    def test_whole_programs_and_drafts_give_the_plain_answer(self, granite, monkeypatch):
         plain = answer(granite).tokens
-        for runner in granite._runner._runners.values():
-            monkeypatch.setattr(runner, "replays", True)
-        assert granite._runner.replays and answer(granite).tokens == plain
+        for stage in granite.loaded.pipeline.stages.values():
+            monkeypatch.setattr(stage, "whole", True)  # as on a GPU
+        assert answer(granite).tokens == plain
         drafted = answer(granite, spec=2, spec_min_p=0)
         assert drafted.tokens == plain and drafted.drafted
 
@@ -191,15 +189,17 @@ class TestFurther:
         shape = SHAPE | {"layers": 2, "hash_layers": 0}
         write_draft(draft := tmp_path / "draft.gguf", dataclasses.replace(SHAPES["tiny"], **shape), seed=2, threads=2)
         engine = load(write_deepseek(tmp_path / "model.gguf", **shape), layer_split=1, mtp=draft)
-        drafted = answer(engine, spec=2, spec_min_p=0)
-        assert drafted.drafted and drafted.tokens == answer(engine, spec=0).tokens
+        prompt, scheduler = text(0, 5), scheduler_for(engine, 1, DraftOptions(2, 0))
+        (found,) = answers(scheduler, [prompt], 12, forced_acceptance=0.0)  # or else it would not pay to draft
+        assert found.sequence.drafted
+        assert_greedy(engine, prompt, found.tokens)
 
     def test_a_later_card_loads_experts_ahead_and_survives_running_out_of_memory(self, tmp_path):
         folder, tokens = write_granite(tmp_path, num_hidden_layers=4), text(0, 400)
         options = {"context": 512, "prefill_chunk": 128}
         want, engine = load(folder, **options).logits(tokens), load(folder, layer_split=2, expert_cache=12, **options)
-        runner = engine._runner._runners[1]
-        calls = itertools.chain([runner.prefill, mock.Mock(side_effect=MemoryError)], itertools.repeat(runner.prefill))
-        runner.prefill = lambda *arguments: next(calls)(*arguments)
+        layers = engine.loaded.pipeline.stages[1].layers
+        runs = itertools.chain([layers.run, mock.Mock(side_effect=MemoryError)], itertools.repeat(layers.run))
+        layers.run = lambda *arguments, **options: next(runs)(*arguments, **options)
         with pytest.warns(UserWarning, match="going on with 32"):
             np.testing.assert_allclose(engine.logits(tokens), want, atol=1e-4, equal_nan=False)  # sums' order differs
