@@ -21,7 +21,7 @@ class DraftModel(nnx.Module):
     head: Callable[[Any], Float32[Array, "batch tokens vocab"]]
 
     def __init__(
-        self, keys: Mapping[str, Any], weights: Weights, compute: Compute, main: Any, vocab: int | None
+        self, keys: Mapping[str, Any], weights: Weights, compute: Compute, main: Any, vocab: int | None = None
     ) -> None:
         """`keys` and `weights` are those of a model of one layer, whose footprint is the head's.
 

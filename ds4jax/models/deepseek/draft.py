@@ -16,7 +16,7 @@ class DraftHead(DraftModel):
     cost = 0.08
 
     def __init__(
-        self, keys: Mapping[str, Any], weights: Weights, compute: Compute, main: Any, vocab: int | None
+        self, keys: Mapping[str, Any], weights: Weights, compute: Compute, main: Any, vocab: int | None = None
     ) -> None:
         config, self.embed = read_config(Config, keys), main.embed
         self.token_norm, self.token_in = RMSNorm(weights, "enorm", config.epsilon), Linear(weights, compute, "e_proj")

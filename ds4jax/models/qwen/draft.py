@@ -17,7 +17,7 @@ class DraftHead(DraftModel):
     cost = 0.13
 
     def __init__(
-        self, keys: Mapping[str, Any], weights: Weights, compute: Compute, main: Any, vocab: int | None
+        self, keys: Mapping[str, Any], weights: Weights, compute: Compute, main: Any, vocab: int | None = None
     ) -> None:
         config, self.embed = read_config(Config, keys), main.embed
         self.token_norm = RMSNorm(weights, "enorm", config.epsilon)
