@@ -23,8 +23,10 @@ from jax import Array, lax
 
 import ds4jax
 from ds4jax.models.base import Batch
-from ds4jax.runtime import steps
-from ds4jax.runtime.stage import Runner
+from ds4jax.runtime import programs
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.steps import Carry
+from ds4jax.runtime.work import Prefill
 from pallas_kernels import fallback
 
 EDGES = (127, 128, 129)
@@ -40,59 +42,65 @@ type Lines = Iterator[tuple[bool, str]]
 
 
 def _prompt(engine: ds4jax.Engine, count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(engine._vocab, size=count, dtype=np.int32)
+    return np.random.default_rng(0).integers(engine.loaded.vocab, size=count, dtype=np.int32)
 
 
 def edges(load: Load, args: argparse.Namespace) -> Lines:
     for name in args.experts:
         engine = load(context=args.edge_context, prefill_chunk=512, check=True, streaming=name == "streaming")
-        checker = engine._runner.checker
+        checker = engine.loaded.pipeline.stages[0].checker
         assert checker
-        yield engine._plan.streaming == (name == "streaming"), f"{name}: {engine}"
+        yield engine.loaded.plan.streaming == (name == "streaming"), f"{name}: {engine}"
         for count in EDGES:
             # In one step: a session would feed 129 tokens to resident experts as 128 and 1.
-            tokens, size = _prompt(engine, count + 1), 128 if count <= 128 else engine._plan.chunk
-            prompt = np.pad(tokens[:count], (0, size - count))[None], np.array([count], np.int32)
+            tokens, size = _prompt(engine, count + 1).tolist(), 128 if count <= 128 else engine.loaded.plan.chunk
             try:
-                state = engine._runner.prefill(engine.new_state(), *prompt)[1]
-                engine._runner.decode(state, tokens[None, count:], np.ones(1, np.int32))
+                (runner := ModelRunner(engine.loaded)).execute(Prefill(0, 0, tokens[:count], [(count, size)]))
+                runner.feed(count, tokens[count])
                 errors = ", ".join(f"{kernel} {error:.2%}" for kernel, error in sorted(checker.worst.items()))
                 yield True, f"{count} tokens {name}: {errors or 'finite, with no kernel to compare'}"
             except ds4jax.Ds4jaxError as error:
                 yield False, f"{count} tokens {name}: {error}"
             checker.worst.clear()
-        del engine
+        del engine, runner
         gc.collect()
 
 
-@jax.jit(static_argnames="size")
-def _rows(x: Array, start: int, size: int) -> Array:
-    return jnp.take(x, start + jnp.arange(size), axis=1, mode="clip")
+_rows = jax.jit(programs.places, static_argnums=2)
 
 
 @jax.jit(donate_argnums=0)
-def _put(whole: Array, part: Array, start: int) -> Array:
-    return whole.at[:, start + jnp.arange(part.shape[1])].set(part, mode="drop", unique_indices=True)
+def _put(whole: Carry, part: Carry, start: int) -> Carry:
+    def put(old: Array, new: Array) -> Array:
+        return old.at[:, start + jnp.arange(new.shape[1])].set(new, mode="drop", unique_indices=True)
+
+    return jax.tree.map(put, whole, part)
 
 
-@jax.jit
-def _errors(got: Array, wanted: Array, given: Array, start: int) -> Array:
+def _token(carry: Carry, index: Array) -> Array:
+    return jnp.concatenate([leaf[0, index].ravel() for leaf in jax.tree.leaves(carry)])
+
+
+@jax.jit(static_argnums=4)
+def _errors(got: Carry, wanted: Carry, given: Carry, start: int, size: int) -> Array:
     def error(index: Array) -> Array:
-        want, before = (x[0, start + index] for x in (wanted, given))
-        return jnp.linalg.norm((got[0, index] - want).ravel()) / jnp.linalg.norm((want - before).ravel())
+        want, before = (_token(x, start + index) for x in (wanted, given))
+        return jnp.linalg.norm(_token(got, index) - want) / jnp.linalg.norm(want - before)
 
-    return lax.map(error, jnp.arange(got.shape[1]), batch_size=PIECE)
+    return lax.map(error, jnp.arange(size), batch_size=PIECE)
 
 
-def _layer_outputs(engine: ds4jax.Engine, layer: int, tokens: Array, given: Array, size: int) -> Iterator[Array]:
-    runner, state = engine._runner, engine.new_state()
-    assert isinstance(runner, Runner)
-    program, own = runner._layers.compile(state, (1, size))[layer].result(), state.layers[layer]
-    for start in range(0, total := tokens.shape[1], size):
-        bounds = jax.device_put([np.array([n], np.int32) for n in (start, min(size, total - start))], runner.device)
-        chunk = Batch(_rows(tokens, start, size), *bounds)
-        with runner._stepping():
-            own, out = runner._layers.run_one(program, layer, own, _rows(given, start, size), chunk)
+def _batch(tokens: Array, start: int, size: int) -> Batch:
+    bounds = [np.array([n], np.int32) for n in (start, min(size, tokens.shape[1] - start))]
+    return Batch(_rows(tokens, start, size), *jax.device_put(bounds, tokens.device))
+
+
+def _layer_outputs(engine: ds4jax.Engine, layer: int, tokens: Array, given: Carry, size: int) -> Iterator[Carry]:
+    stage, caches = engine.loaded.pipeline.stages[0], engine.new_state().layers
+    program, own = stage.layers.compile(caches, _batch(tokens, 0, size))[layer].result(), caches[layer]
+    for start in range(0, tokens.shape[1], size):
+        with stage.stepping():
+            own, out = stage.layers.run_one(program, layer, own, _rows(given, start, size), _batch(tokens, start, size))
         yield out
 
 
@@ -113,22 +121,21 @@ def judge(errors: np.ndarray) -> tuple[bool, str]:
 def chunks(load: Load, args: argparse.Namespace) -> Lines:
     engine, (first, *others) = load(context=max(args.tokens, *args.chunks), prefill_chunk=max(args.chunks)), args.chunks
     yield True, str(engine)
-    engine._runner.prepare(engine.new_state(), chunks=args.chunks, widths=())
-    tokens = jax.device_put(_prompt(engine, args.tokens)[None], engine._device)
-    given = jax.jit(steps.begin)(engine.model.embed, tokens, 0, 0)[0]
-    wanted, errors = jnp.zeros_like(given), np.zeros((len(others), len(engine.model.blocks), args.tokens), np.float32)
+    tokens = jax.device_put(_prompt(engine, args.tokens)[None], engine.loaded.device)
+    for size in args.chunks:  # side by side
+        engine.loaded.pipeline.stages[0].layers.compile(engine.new_state().layers, _batch(tokens, 0, size))
+    given = programs.embed(engine.model.embed, _batch(tokens, 0, args.tokens))
+    wanted, errors = programs.copy(given), np.zeros((len(others), len(engine.model.blocks), args.tokens), np.float32)
     for layer in range(errors.shape[1]):
         for index, out in enumerate(_layer_outputs(engine, layer, tokens, given, first)):
             wanted = _put(wanted, out, index * first)
         for size, own in zip(others, errors, strict=True):
             outputs = enumerate(_layer_outputs(engine, layer, tokens, given, size))
-            parts = [np.asarray(_errors(out, wanted, given, index * size)) for index, out in outputs]
+            parts = [np.asarray(_errors(out, wanted, given, index * size, size)) for index, out in outputs]
             own[layer] = np.concatenate(parts)[: args.tokens]
         given, wanted = wanted, given
-    yield (
-        bool(jax.jit(lambda x: jnp.isfinite(x).all())(given)),
-        f"{args.tokens:,} tokens in chunks of {first:,}: finite",
-    )
+    finite = all(jax.jit(lambda x: jnp.isfinite(x).all())(leaf) for leaf in jax.tree.leaves(given))
+    yield finite, f"{args.tokens:,} tokens in chunks of {first:,}: finite"
     for size, own in zip(others, errors, strict=True):
         passed, text = judge(own)
         yield passed, f"chunks of {size:,} against {first:,}: {text}"
@@ -146,12 +153,13 @@ def repeats(load: Load, args: argparse.Namespace) -> Lines:
     yield True, str(engine)
 
     def run() -> bytes:
-        sums = []
-        for hidden, length in engine.session()._chunks(_prompt(engine, args.tokens)):
-            logits = np.asarray(engine._runner.last_logits(hidden, np.array([length], np.int32)))
+        runner, sums = ModelRunner(engine.loaded), []
+        work = Prefill(0, 0, _prompt(engine, args.tokens).tolist(), list(runner.chunks.cut(args.tokens)))
+        for carry, (length, _) in zip(runner.prefill(work), work.cuts, strict=True):
+            logits = np.asarray(engine.loaded.pipeline.logits(carry, length - 1, 1))
             if not np.isfinite(logits).all():
                 raise ds4jax.Ds4jaxError("the logits are not finite")
-            sums += [np.asarray(_checksums(hidden))[:length].tobytes(), logits.tobytes()]
+            sums += [*(np.asarray(_checksums(x))[:length].tobytes() for x in jax.tree.leaves(carry)), logits.tobytes()]
         return b"".join(sums)
 
     different = len({run() for _ in range(args.repeats)})

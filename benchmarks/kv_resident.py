@@ -8,12 +8,13 @@ python -m benchmarks.kv_resident [--context 262144] [--resident 4096] [--chunk 2
 
 import argparse
 import dataclasses
+import functools
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,12 @@ from typing import Any
 import numpy as np
 
 import ds4jax
+from benchmarks.slots import decode, prefill
 from benchmarks.synthetic import QWEN_SHAPES, QwenShape, write_model
-from ds4jax.api.decoding import Decoding
-from ds4jax.runtime.sampler import Sampler, SamplingParams
+from ds4jax.memory.pages import PAGE_TOKENS
+from ds4jax.options import DraftOptions
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Read, Start
 from pallas_kernels import fallback
 
 SHAPE = dataclasses.replace(
@@ -35,7 +39,7 @@ type Results = Iterator[tuple[str, Any]]
 
 
 def _steps(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
-    (session := engine.session())._compile([len(prompt) - TAIL, TAIL], decode=True)
+    session = engine.session()
     yield "long chunks", session.prefill(prompt[:-TAIL])
     yield "a short chunk", session.prefill(prompt[-TAIL:])
     yield "decode", [session.decode(token) for token in prompt[:steps]]
@@ -46,29 +50,25 @@ def _steps(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
     yield "decode after restoring", [session.decode(token) for token in prompt[:steps]]
 
 
-def _bursts(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
-    """The second layer's ring depends on every bit of the first one's attention, as sampled tokens do not."""
-    session, sampler = engine.session(), Sampler(SamplingParams(), 0, prompt, SHAPE.vocab, engine._device)
-    decoding = Decoding(session, sampler.chooser)
-    decoding.compile([len(prompt) - TAIL], decode=True)
-    yield "tokens from bursts", np.concatenate(list(decoding.verdicts(session.prefill(prompt[:-TAIL]), 4 * steps)))
-    assert decoding.state
-    yield "the ring after bursts", decoding.state.layers[-1].recurrent[0]
+def _loop(engine: ds4jax.Engine, prompt: list[int], steps: int, *, slots: int, spec: int) -> Results:
+    """The second layer's state depends on every bit of the first one's attention, as sampled tokens do not."""
+    runner, length, count = ModelRunner(engine.loaded, slots, DraftOptions(spec, 0)), len(prompt) - TAIL, 4 * steps
+    runner.warm_up({size for _, size in runner.chunks.cut(length)}, decode=True)
+    for slot in range(slots):
+        prefill(runner, prompt[slot : slot + length], slot=slot)
+        runner.execute(Start(slot, prompt[slot : slot + length + 1], [], count, seed=slot, forced_acceptance=0.7))
+    label = f"{slots} slots, with drafts that are kept and rolled back" if spec else "the decode loop"
+    yield f"tokens from {label}", decode(runner, count)
+    parts = range(length // PAGE_TOKENS, (length + count) // PAGE_TOKENS + 1)
+    data = b"".join(runner.execute(Read(slot, part, length + count)) for slot in range(slots) for part in parts)
+    yield "the state after those", np.frombuffer(data, np.uint8)
 
 
-def _rollback(engine: ds4jax.Engine, prompt: list[int], steps: int) -> Results:
-    list((session := engine.session())._padding([len(prompt) - TAIL], widths=[8]))
-    session.prefill(prompt[:-TAIL])
-    state, found = session._release(), []
-    for step in range(steps):
-        tokens, lengths = np.array([prompt[step : step + 8]], np.int32), np.array([8], np.int32)
-        logits, _, state = engine._runner.verify(state, tokens, lengths)
-        state = state._replace(positions=state.positions - step % 8)
-        found.append(logits)
-    yield "steps of 8 tokens, rolled back", found
-
-
-TRIALS = {"steps": _steps, "bursts": _bursts, "rollback": _rollback}
+TRIALS: dict[str, Callable[[ds4jax.Engine, list[int], int], Results]] = {
+    "steps": _steps,
+    "loop": functools.partial(_loop, slots=1, spec=0),
+    "drafts": functools.partial(_loop, slots=2, spec=8),
+}
 
 
 def _trial(name: str, model: Path, args: argparse.Namespace, resident: int | None) -> dict[str, np.ndarray]:

@@ -6,6 +6,7 @@ python -m benchmarks.long_context MODEL [--context 1048576] [--tokens 2048] [--s
 import argparse
 import functools
 import time
+import timeit
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,10 @@ import numpy as np
 from jaxtyping import Array
 
 import ds4jax
-from ds4jax.cli.sweep import Sweep
-from ds4jax.runtime.steps import State
+from benchmarks.slots import decode, prefill
+from ds4jax.options import SamplingParams
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.work import Start
 
 INT8_RMS = 74  # of random bytes
 
@@ -24,11 +27,6 @@ def _random_like(leaf: Array, scale: float) -> Array:
     if leaf.dtype == jnp.int32:
         return jax.random.bits(jax.random.key(0), leaf.shape).view(jnp.int32)
     return scale * jax.random.normal(jax.random.key(1), leaf.shape, leaf.dtype)
-
-
-def _after(state: State, position: int, scale: float) -> State:
-    layers = (x._replace(kv=jax.tree.map(lambda leaf: _random_like(leaf, scale), x.kv)) for x in state.layers)
-    return jax.device_put(State(state.positions + position, tuple(layers)), state.positions.sharding)
 
 
 def main() -> None:
@@ -44,14 +42,18 @@ def main() -> None:
     engine, start = ds4jax.load(args.model, context=args.context, kv=args.kv), time.perf_counter()
     print(engine, flush=True)
     tokens = np.random.default_rng(0).integers(0, engine.tokenizer.size, args.tokens).tolist()
-    sweep = Sweep(engine, tokens, [args.tokens], decode=args.steps, teacher_forced=False)
+    runner, scale = ModelRunner(engine.loaded), 1 / INT8_RMS if args.kv == "int8" else 1.0
+    runner.warm_up({size for _, size in runner.chunks.cut(args.tokens)}, decode=True)
     print(f"compiled in {time.perf_counter() - start:.1f} s", flush=True)
-    scale = 1 / INT8_RMS if args.kv == "int8" else 1.0
-    sweep._session._pass_state(lambda state: jax.block_until_ready(_after(state, skipped, scale)))
-    (found,) = sweep
+    for index, cache in enumerate(runner.caches):
+        kv = jax.block_until_ready(jax.tree.map(lambda leaf: _random_like(leaf, scale), cache.kv))
+        runner.caches[index] = cache._replace(kv=jax.device_put(kv, engine.loaded.device))
+    prefill_seconds = timeit.timeit(lambda: prefill(runner, tokens, start=skipped), number=1)
+    runner.execute(Start(0, [0] * skipped + tokens + tokens[:1], [], args.steps, SamplingParams(temperature=0)))
+    decode_seconds = timeit.timeit(lambda: decode(runner, args.steps), number=1)
     print(
-        f"from position {skipped:,}: prefill {args.tokens / found.prefill_seconds:,.1f} tokens/s, "
-        f"decode {args.steps / found.decode_seconds:.1f} tokens/s"
+        f"from position {skipped:,}: prefill {args.tokens / prefill_seconds:,.1f} tokens/s, "
+        f"decode {args.steps / decode_seconds:.1f} tokens/s"
     )
 
 

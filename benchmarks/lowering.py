@@ -8,6 +8,7 @@ python -m benchmarks.lowering [--cache FOLDER] [--chunks 2048] [--context 32768]
 
 import argparse
 import contextlib
+import functools
 import hashlib
 import tempfile
 import time
@@ -26,10 +27,12 @@ from benchmarks.synthetic.tensors import model_tensors
 from converters import ModelFiles, open_model
 from ds4jax.experts.pool import Pool
 from ds4jax.models import ARCHITECTURES
-from ds4jax.models.base import Compute
-from ds4jax.runtime import steps
-from ds4jax.runtime.bursts import MAX_BURST, Burst, run_burst
-from ds4jax.runtime.sampler import Sampler, SamplingParams
+from ds4jax.models.base import Batch, Compute, LayerCache
+from ds4jax.options import SamplingParams
+from ds4jax.runtime import decode, programs, steps
+from ds4jax.runtime.drafters.pacing import PATIENCE, UNTRIED, assumed_costs
+from ds4jax.runtime.mailbox import Mailbox
+from ds4jax.runtime.sampler import start_sampling
 from ds4jax.runtime.weights import FileWeights
 from pallas_kernels.quant import QuantMatrix
 
@@ -59,22 +62,31 @@ def _lower(name: str, function: Callable[..., Any], *operands: Any) -> float:
     return seconds
 
 
+def _sequences(vocab: int) -> decode.Sequences:
+    """A batch of one."""
+    fields: list[Any] = [np.zeros(1, np.int32), *np.zeros(3, np.int32), np.zeros(vocab, bool), *np.zeros(2, bool)]
+    fields += [*np.zeros(2, np.float32), start_sampling(SamplingParams(), 0, [0], [], {}, vocab), UNTRIED]
+    return jax.tree.map(lambda x: np.stack([x]), decode.Sequences(*fields))
+
+
 def _lower_all(files: ModelFiles, chunks: list[int], context: int) -> float:
     architecture, keys, device = ARCHITECTURES[files.architecture], files.config, jax.devices()[0]
     compute, layers, experts = Compute("gpu", jnp.dtype("bfloat16")), len(files.expert_layouts), keys["expert_count"]
     model = jax.eval_shape(lambda: architecture(keys, _Blanks(files, device, lambda _: None), compute))
     words: Any = jax.ShapeDtypeStruct((layers * experts, files.expert_layouts[0].record_words), jnp.int32)
     pool, one = Pool(words, files.expert_layouts[0], tuple(range(layers)), experts, "gpu"), jnp.zeros(1, jnp.int32)
-    state = steps.State(one, architecture.footprint(keys, batch=1, context=context, dtype=compute.dtype).state)
-    chooser = Sampler(SamplingParams(), 0, [0], keys["vocab_size"], device).chooser
-    burst = Burst(one[None], chooser, jnp.zeros(MAX_BURST, jnp.int32))
+    footprint = architecture.footprint(keys, batch=1, context=context, dtype=compute.dtype)
+    loop = decode.Loop(_sequences(keys["vocab_size"]), LayerCache((), ()))
+    shape = decode.Shape(1, 1, PATIENCE, assumed_costs("gpu", streaming=False))
+    inputs = decode.Members(None, one == 0), Mailbox(keys["vocab_size"], device, "gpu").line()
 
-    total = _lower("decode burst", lambda *args: run_burst(*args, prefetch=False), model, (pool,), state, burst, one[0])
+    run_loop, fixed = functools.partial(decode.run_loop, shape=shape), (*programs.flatten([model]), (pool,), None)
+    total = _lower("decode loop", run_loop, fixed, ((), footprint.state, loop), inputs)
     kinds = {(jax.tree.structure(block), *jax.tree.leaves(block)): i for i, block in enumerate(model.blocks)}
     for size in chunks:
-        hidden, chunk, _ = jax.eval_shape(steps.begin, model.embed, np.zeros((1, size), np.int32), one, one)
+        carry, batch = steps.carry_shapes(footprint.carry, (1, size)), Batch(jnp.zeros((1, size), jnp.int32), one, one)
         for layer in kinds.values():
-            operands = model.blocks[layer], pool, state.layers[layer], hidden, chunk, one[0]
+            operands = model.blocks[layer], pool, footprint.state[layer], carry, batch, one[0]
             total += _lower(f"prefill of {size}, layer {layer}", steps.run_block, *operands)
     return total
 

@@ -15,10 +15,10 @@ import numpy as np
 from jaxtyping import Int32
 
 import ds4jax
-from ds4jax.api.loading import DEFAULT_MODEL
 from ds4jax.experts.pool import Pool
 from ds4jax.experts.slots import Key, Slots
 from ds4jax.models.base import Batch, LayerCache, Routes
+from ds4jax.options import DEFAULT_MODEL
 from ds4jax.text import read_text
 
 SHARES = (0.1, 0.25, 0.5, 0.75)  # of all experts, in the pool

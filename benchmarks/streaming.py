@@ -17,7 +17,7 @@ import os
 import resource
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,15 +27,20 @@ import numpy as np
 import psutil
 
 import ds4jax
-from ds4jax.api.decoding import Decoding
-from ds4jax.cli.sweep import Scripted
+from benchmarks import slots
 from ds4jax.memory.forecast import link_rate
 from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES
-from ds4jax.runtime.stage import Runner
+from ds4jax.memory.pages import PAGE_TOKENS
+from ds4jax.options import SamplingParams
+from ds4jax.runtime.pipeline import Pipeline
+from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.stage import Stage
+from ds4jax.runtime.work import Read, Start, Write
 
 PROMPT, TURNS, WARM_STEPS, STEPS = 8192, (16, 256), 32, 128
 HIT_RATES = (0.5, 0.8, 0.95)
 DISK_TOKENS = 3
+RANDOM = SamplingParams(temperature=100, min_p=0)  # so that unforced routes do not repeat
 
 Figures = dict[str, Any]
 
@@ -54,23 +59,25 @@ def force_hits(engine: ds4jax.Engine, rate: float) -> None:
         moe = block.moe
         count = round(rate * moe.active * (layer + 1)) - round(rate * moe.active * layer)
         if moe.hashed:
-            moe.table[...] = moe.table[...].at[:, :count].set(np.arange(count))
+            slots.overwrite(moe.table.get_value(), moe.table[...].at[:, :count].set(np.arange(count)))
         else:
-            moe.bias[...] = moe.bias[...].at[:count].set(100.0)
-    assert isinstance(engine._runner, Runner)
-    engine._runner.use_weights(engine.model)
+            slots.overwrite(moe.bias.get_value(), moe.bias[...].at[:count].set(100.0))
 
 
-def decoding(session: ds4jax.Session, engine: ds4jax.Engine, rng: np.random.Generator) -> Decoding:
-    """Of random tokens, so that unforced routes do not repeat."""
-    return Decoding(session, Scripted.of(engine, rng.integers(0, engine.tokenizer.size, STEPS).tolist(), STEPS))
+def warm_runner(engine: ds4jax.Engine, prompts: Sequence[int]) -> ModelRunner:
+    """With the programs for prompts of these lengths, and for decode."""
+    runner = ModelRunner(engine.loaded)
+    runner.warm_up({size for count in prompts for _, size in runner.chunks.cut(count)}, decode=True, logits=True)
+    return runner
 
 
-def decode(session: ds4jax.Session, engine: ds4jax.Engine, rng: np.random.Generator, steps: int) -> Figures:
-    """The session is then taken back to where it was."""
-    loop, snapshot, logits = decoding(session, engine, rng), session._snapshot(), session._compile([1], decode=False)
-    figures = timed(engine, steps, lambda: list(loop.verdicts(logits, steps)))
-    session._restore(snapshot, loop.state)
+def decode(runner: ModelRunner, engine: ds4jax.Engine, tokens: list[int], seed: int, steps: int) -> Figures:
+    """After these tokens, to which the state is then taken back."""
+    tail = 0, len(tokens) // PAGE_TOKENS, len(tokens)
+    saved = runner.execute(Read(*tail))
+    runner.execute(Start(0, [*tokens, seed % engine.tokenizer.size], [], steps, RANDOM, seed))
+    figures = timed(engine, steps, lambda: slots.decode(runner, steps))
+    runner.execute(Write(*tail, saved))
     return figures
 
 
@@ -82,21 +89,21 @@ def measure(engine: ds4jax.Engine, hit_rates: tuple[float, ...]) -> Figures:
         return timed(engine, count, lambda: session.prefill(rng.integers(0, engine.tokenizer.size, count)))
 
     for _ in range(2):  # the first round records the command buffers
-        session = engine.session()
-        decoding(session, engine, rng).compile([PROMPT, *TURNS], decode=True)
+        session = ds4jax.Session(runner := warm_runner(engine, [PROMPT, *TURNS]))
         figures = {f"prefill {count}": prefill(count) for count in (PROMPT, *TURNS)}
     for rate in (0, *hit_rates):
         if rate:
             found, fetched = figures["decode"]["from_pool"], figures["decode"]["from_ram"]
             force_hits(engine, max(0, 1 - (1 - rate) * (found + fetched) / fetched))  # the others hit as they did
-        decode(session, engine, rng, WARM_STEPS)
-        figures[f"decode {rate:.0%}" if rate else "decode"] = decode(session, engine, rng, STEPS)
+        for steps in (WARM_STEPS, STEPS):
+            figure = decode(runner, engine, session.tokens, int(rng.integers(2**31)), steps)
+        figures[f"decode {rate:.0%}" if rate else "decode"] = figure
     return figures
 
 
 def disk_rate(path: Path, record_bytes: int, rng: np.random.Generator) -> float:
     """Of direct reads at random places, 16 at a time."""
-    places = rng.permutation(path.stat().st_size // record_bytes)[:320].reshape(16, -1)
+    places = np.array_split(rng.permutation(path.stat().st_size // record_bytes)[:320], 16)
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
     def read(numbers: np.ndarray) -> int:
@@ -112,11 +119,11 @@ def disk_rate(path: Path, record_bytes: int, rng: np.random.Generator) -> float:
 
 def measure_disk(engine: ds4jax.Engine, path: Path) -> Figures:
     """A shared disk's rate wanders, so it is measured before and after each figure."""
-    session, rng = engine.session(), np.random.default_rng(0)
-    decoding(session, engine, rng).compile([DISK_TOKENS], decode=True)
+    session, rng = ds4jax.Session(runner := warm_runner(engine, [DISK_TOKENS])), np.random.default_rng(0)
+    prompt = rng.integers(0, engine.tokenizer.size, DISK_TOKENS)
     runs = {
-        "cold prefill": lambda: session.prefill(rng.integers(0, 1000, DISK_TOKENS)),
-        "cold decode": lambda: decode(session, engine, rng, DISK_TOKENS),
+        "cold prefill": lambda: timed(engine, DISK_TOKENS, lambda: session.prefill(prompt)),
+        "cold decode": lambda: decode(runner, engine, session.tokens, 0, DISK_TOKENS),
     }
     os.sync()
     figures, rate = {}, functools.partial(disk_rate, path, engine.pools[0].layout.record_bytes, rng)
@@ -124,7 +131,7 @@ def measure_disk(engine: ds4jax.Engine, path: Path) -> Figures:
     for name, run in runs.items():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        figures[name] = timed(engine, DISK_TOKENS, run)
+        figures[name] = run()
         rates.append(rate())
         figures[name]["disk_rates"] = rates[-2:]
     return figures
@@ -132,12 +139,11 @@ def measure_disk(engine: ds4jax.Engine, path: Path) -> Figures:
 
 def fingerprint(engine: ds4jax.Engine) -> str:
     """Of the logits after a long prompt, a short turn and some greedy tokens. No budget may change a bit of them."""
-    session, tokens = engine.session(), np.random.default_rng(1).integers(0, engine.tokenizer.size, PROMPT + TURNS[0])
-    logits = [session.prefill(part) for part in np.split(tokens, [PROMPT])]
-    loop = Decoding(session, Scripted.of(engine, [], STEPS))
-    chosen = np.concatenate(list(loop.verdicts(logits[-1], WARM_STEPS)))
-    assert chosen.min() >= 0, "the logits are not finite"
-    return hashlib.sha256(np.stack(logits).tobytes() + chosen.tobytes()).hexdigest()[:16]
+    session = ds4jax.Session(runner := ModelRunner(engine.loaded))
+    tokens = np.random.default_rng(1).integers(0, engine.tokenizer.size, PROMPT + TURNS[0])
+    logits = np.stack([session.prefill(part) for part in np.split(tokens, [PROMPT])])
+    runner.execute(Start(0, [*session.tokens, int(logits[-1].argmax())], [], WARM_STEPS, SamplingParams(temperature=0)))
+    return hashlib.sha256(logits.tobytes() + np.array(slots.decode(runner, WARM_STEPS)).tobytes()).hexdigest()[:16]
 
 
 def as_resident(engine: ds4jax.Engine) -> ds4jax.Engine:
@@ -147,21 +153,24 @@ def as_resident(engine: ds4jax.Engine) -> ds4jax.Engine:
         assert pool.pager
         pool.pager.copy(pool.words.unsafe_buffer_pointer(), {key: key for key in range(len(pool.words))}, passing=True)
         pools.append(dataclasses.replace(pool, pager=None, cache=None))
-    plan = dataclasses.replace(engine._plan, streaming=False)
-    model, shape = engine.model, engine._footprint(1, engine.context).token_shape
-    runner = Runner(model, tuple(pools), engine._device, token_shape=shape, long_chunk=plan.long_chunk, prefetch=False)
-    return ds4jax.Engine(engine._files, engine.tokenizer, runner, plan, engine._compute, digest=engine._digest)
+    loaded, plan = engine.loaded, dataclasses.replace(engine.loaded.plan, streaming=False)
+    carry, manner = loaded.pipeline.stages[0].carry, {"prefetch": False, "check": False}
+    stage = Stage(
+        engine.model, tuple(pools), loaded.device, carry=carry, long_chunk=plan.long_chunk, tables=(), **manner
+    )
+    pipeline = Pipeline(loaded.pipeline.plans, {0: stage}, loaded.peers, loaded.vocab)
+    return ds4jax.Engine(dataclasses.replace(loaded, plan=plan, pipeline=pipeline), engine.tokenizer)
 
 
 def memory(engine: ds4jax.Engine) -> Figures:
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     mebibytes = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
     return {
-        "planned_arrays_bytes": engine._plan.device_bytes,
-        "peak_arrays_bytes": engine._device.memory_stats()["peak_bytes_in_use"],
-        "planned_card_bytes": engine._plan.device_bytes + CONTEXT_BYTES + LATER_BYTES,
+        "planned_arrays_bytes": engine.loaded.plan.device_bytes,
+        "peak_arrays_bytes": engine.loaded.device.memory_stats()["peak_bytes_in_use"],
+        "planned_card_bytes": engine.loaded.plan.device_bytes + CONTEXT_BYTES + LATER_BYTES,
         "card_bytes": int(mebibytes.get(str(os.getpid()), 0)) << 20,
-        "planned_ram_bytes": engine._plan.host_bytes + engine._plan.process_bytes,
+        "planned_ram_bytes": engine.loaded.plan.host_bytes + engine.loaded.plan.process_bytes,
         "peak_ram_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }
 
@@ -178,9 +187,9 @@ def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambd
         prefetch=not args.no_prefetch,
     )
     prompts = [PROMPT, TURNS[0]] if args.fingerprint else [DISK_TOKENS] if args.disk else [PROMPT, *TURNS]
-    decoding(engine.session(), engine, np.random.default_rng(0)).compile(prompts, decode=True)
+    warm_runner(engine, prompts)
     ready(engine)
-    figures: Figures = {"engine": str(engine), "gpu_memory": args.gpu_memory, "chunk": engine._plan.chunk}
+    figures: Figures = {"engine": str(engine), "gpu_memory": args.gpu_memory, "chunk": engine.loaded.plan.chunk}
     figures["record_bytes"] = engine.pools[0].layout.record_bytes
     if args.fingerprint:
         figures["fingerprint"] = fingerprint(engine)
@@ -189,7 +198,7 @@ def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambd
         figures |= measure_disk(engine, args.model)
     else:
         figures |= measure(engine, HIT_RATES if args.gpu_memory != "auto" else ())
-    figures |= memory(engine) | {"link_rate": link_rate(engine._device)}
+    figures |= memory(engine) | {"link_rate": link_rate(engine.loaded.device)}
     if args.gpu_memory == "auto":
         figures["resident"] = measure(as_resident(engine), ())
     return figures
