@@ -106,7 +106,7 @@ def test_from_each_side_of_every_edge(model):
         to_next_edges = [side - start for side in model.sides[index + 1 :][:4]]
         for length in {1, 2, 3, 4, 5, 32, 33, CHUNK + 1, *to_next_edges}:
             if (end := start + length) < CONTEXT:
-                got = feed(start, length), runner.feed(end, [TOKENS[end]])
+                got = feed(start, length), runner.feed(end, TOKENS[end])
                 assert_close(got, model.logits[end - 1 : end + 1], (start, length))
                 runner.caches[:] = map(LayerCache, copy(recurrent), [cache.kv for cache in runner.caches])
 
