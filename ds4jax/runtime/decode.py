@@ -205,8 +205,9 @@ def run_loop(
         loop, step = conclude(drafter, loop, batch, logits, taps, masks, in_time, shape)
         goes_on = (members.present & (loop.sequences.remaining > 0)).any() & (number >= 0) & (number + 1 < limit)
         goes_on &= (members.present & step.wide).any() == (shape.width > 1)
-        return goes_on, line.post(number, step, goes_on), pools if changing else (), caches, loop
+        return jnp.int32(goes_on), line.post(number, step, goes_on), pools if changing else (), caches, loop
 
-    start = jnp.array(True), line.first, changing, caches, take(whole, members)
-    _, count, changing, caches, loop = lax.while_loop(lambda state: state[0], take_step, start)
+    # The condition must launch something. In a command buffer, XLA lets an empty one overtake what it should wait for.
+    start = jnp.int32(1), line.first, changing, caches, take(whole, members)
+    _, count, changing, caches, loop = lax.while_loop(lambda state: state[0] > 0, take_step, start)
     return (changing, caches, put(whole, members, loop)), count

@@ -196,9 +196,7 @@ class Decoder:
         launch, steps, goes_on = self._launch, list[Step](), True
         assert launch
         while goes_on and (work.last or not steps):
-            step, goes_on = self._mailbox.read(
-                _step_shapes(program, self._size), lambda: launch.done() and launch.result()
-            )
+            step, goes_on = self._mailbox.read(_step_shapes(program, self._size), launch)
             steps.append(step)
         if not goes_on:
             self._launch = launch.result()

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -71,10 +71,11 @@ class Mailbox:
         self._words[0, layout.LIMIT] = 0 if last else self._step + layout.RING
         self._words[0, layout.READY] = self._step + 1
 
-    def read[Report](self, like: Report, check: Callable[[], object]) -> tuple[Report, bool]:
-        """Waits for the next report, and says whether another will follow. `check` raises if none can come."""
+    def read[Report](self, like: Report, launch: Future[None]) -> tuple[Report, bool]:
+        """Waits for the next report, and says whether another will follow."""
         while poll(self._words[0, layout.POSTED :], self._step + 1, CHECK_SECONDS) <= self._step:
-            check()
+            if launch.done() and self._words[0, layout.POSTED] <= self._step:
+                raise launch.exception() or RuntimeError(f"the decode loop ended with no report of step {self._step}")
         shapes, tree = jax.tree.flatten(like)
         bounds = list(itertools.accumulate((shape.size for shape in shapes), initial=1))
         words = self._words[layout.FIRST_REPORT + self._step % layout.RING, : bounds[-1]].copy()

@@ -21,8 +21,10 @@ STEPPING = OPTIONS | {
     # XLA leaves loops out of command buffers by default, and then waits for the host at every turn.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE,CONDITIONAL",
     "xla_gpu_enable_cub_radix_sort": False,  # no command buffer can hold it
-    # A step has few temporaries to save, and on a full card this pass warns that it could not.
-    "xla_disable_hlo_passes": "rematerialization",
+    "xla_gpu_graph_min_graph_size": 1,  # a whole loop counts as one launch
+    # A step has few temporaries to save, and on a full card the first pass warns that it could not. The second moves
+    # small copies to a stream of their own, which no command buffer can hold.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper",
 }
 OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launches wait only for what they read
 
