@@ -40,7 +40,8 @@ def _turn(words: int) -> Fields:
 
 def ask(url: str, messages: list[Fields], fields: Fields) -> Reply:
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}, "reasoning_effort": "none"}
-    data, headers = json.dumps(body | {"seed": 1} | fields).encode(), {"Content-Type": "application/json"}
+    body["seed"] = random.getrandbits(31)  # with one seed, a synthetic model gives all clients much the same answer
+    data, headers = json.dumps(body | fields).encode(), {"Content-Type": "application/json"}
     start, first, text, usage = time.perf_counter(), 0.0, "", {}
     with urllib.request.urlopen(urllib.request.Request(f"{url}/v1/chat/completions", data, headers)) as response:
         for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
