@@ -36,7 +36,7 @@ class Pipeline:
         return [pool for stage in self.stages.values() for pool in stage.pools]
 
     def start_afresh(self, *, check: bool) -> Checker:
-        """Drops every program. Returns what will then compare the kernels with their references, if they are checked."""
+        """Drops every program. Returns what will compare the kernels with their references, if they are checked."""
         checker = Checker()
         for stage in self.stages.values():
             stage.start_afresh(checker if check else None)

@@ -49,7 +49,7 @@ class ModelRunner:
     """Does work on a table of slots, for one thread at a time. After any exception, every slot is empty."""
 
     def __init__(self, model: LoadedModel, slots: int = 1, drafts: DraftOptions | None = None) -> None:
-        """Nothing is allocated until it is needed. Without `drafts` there is no drafter, even if the model has a head."""
+        """Nothing is allocated until it is needed. Without `drafts`, even a model with a head has no drafter."""
         self.model, self.slots, self.chunks = model, slots, model.chunks
         size = 0 if not drafts else SPEC_WITH_HEAD * bool(model.head) if drafts.spec is None else drafts.spec
         self._drafter: Drafter | None = (model.head or Lookup()) if size > 1 else None
@@ -88,7 +88,7 @@ class ModelRunner:
             raise
 
     def execute(self, work: Work) -> Any:
-        """Returns when the work is done. `Decode` gives `Decoded`; `Read` gives bytes, or None if they are not finite."""
+        """Returns when the work is done. `Decode` gives `Decoded`; `Read` gives bytes, or None if not finite."""
         with self._working(), self.model.peers.together():
             match work:
                 case Prefill():

@@ -106,7 +106,7 @@ def sample(
     draws: UInt32[Array, "batch width 2"],
     active: Bool[Array, " batch"],
 ) -> Int32[Array, "batch width"]:
-    """Each place counts its `assumed` tokens, but for −1, as part of the answer. So it draws what it would draw later."""
+    """Each place counts its `assumed` tokens, but for −1, as part of the answer: so it draws what it would later."""
 
     def scaled(state: SamplingState, logits: Array, assumed: Array) -> Array:
         counts = state.counts + sum(jnp.arange(len(logits)) == token for token in assumed)

@@ -29,7 +29,7 @@ class Start(Message, frozen=True):
 
 
 class Decode(Message, frozen=True):
-    """The next step of these slots. If the loop is then still `running`, the next work must be a `Decode` of them too."""
+    """The next step of these slots. If the loop is then still `running`, the next work must `Decode` them too."""
 
     slots: list[int]
     masks: dict[int, list[bytes | None]] = {}  # for the next token and after each draft, a bit for each id; None is all

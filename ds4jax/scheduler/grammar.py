@@ -42,7 +42,7 @@ class Grammar:
         return mask if mask.count(0) < len(mask) else mask_of(self._tokenizer.stops)
 
     def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
-        """For the next token, and for the one after each draft, up to the first that is not allowed or ends the turn."""
+        """For the next token, and the one after each draft, up to the first that is not allowed or ends the turn."""
         masks, ahead = [self.mask()], copy.copy(self)
         for token in drafts:
             allowed = masks[-1] is None or any(byte >> token % 8 & 1 for byte in masks[-1][token // 8 :][:1])

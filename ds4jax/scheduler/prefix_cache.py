@@ -49,7 +49,7 @@ class PrefixCache:
         shared: int,
         awaited: Sequence[BlockHashes],
     ) -> None:
-        """`read` gives a part of the state by its number, or None if it is not finite. For the rest, see `Tier.reserve`."""
+        """`read` gives a part of the state by its number, or None if not finite. For the rest, see `Tier.reserve`."""
         parts = {name: self._size_bytes(part, length) for part, name in enumerate(hashes.parts(length))}
         tiers = [tier for tier in self.tiers.values() if tier.reserve(parts, hashes, shared, awaited)]
         with contextlib.ExitStack() as on_failure:

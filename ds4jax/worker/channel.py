@@ -9,8 +9,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-import msgspec
-
 from converters import Vocabulary
 from ds4jax.messages import CacheOptions, Message, Report, Request, Status
 
@@ -107,15 +105,14 @@ class Channel:
             on_failure.callback(self._socket.shutdown, socket.SHUT_RDWR)  # so that both readers see it
             while None not in batch:
                 batch = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
-                connection.send_bytes(msgspec.msgpack.encode([letter for letter in batch if letter]))
+                connection.send([letter for letter in batch if letter])
             on_failure.pop_all()
 
     def _read(self, connection: Connection) -> None:
-        decoder = msgspec.msgpack.Decoder(list[Letter])
         try:
             with contextlib.suppress(OSError, EOFError), connection:
                 while True:
-                    for letter in decoder.decode(connection.recv_bytes()):
+                    for letter in connection.recv():
                         self._receive(letter)
         finally:
             self._receive(None)
