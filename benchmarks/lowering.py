@@ -75,7 +75,7 @@ def _lower_all(files: ModelFiles, chunks: list[int], context: int) -> float:
     model = jax.eval_shape(lambda: architecture(keys, _Blanks(files, device, lambda _: None), compute))
     words: Any = jax.ShapeDtypeStruct((layers * experts, files.expert_layouts[0].record_words), jnp.int32)
     pool, one = Pool(words, files.expert_layouts[0], tuple(range(layers)), experts, "gpu"), jnp.zeros(1, jnp.int32)
-    footprint = architecture.footprint(keys, batch=1, context=context, dtype=compute.dtype)
+    footprint = architecture.footprint(keys, compute, 1, context)
     loop = decode.Loop(_sequences(keys["vocab_size"]), LayerCache((), ()))
     shape = decode.Shape(1, 1, PATIENCE, assumed_costs("gpu", streaming=False))
     inputs = decode.Members(None, one == 0), Mailbox(keys["vocab_size"], device, "gpu").line()

@@ -42,15 +42,13 @@ def ask(url: str, messages: list[Fields], fields: Fields) -> Reply:
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}, "reasoning_effort": "none"}
     body["seed"] = random.getrandbits(31)  # with one seed, a synthetic model gives all clients much the same answer
     data, headers = json.dumps(body | fields).encode(), {"Content-Type": "application/json"}
-    start, first, text, usage = time.perf_counter(), 0.0, "", {}
+    start, first, text, usage = time.perf_counter(), 0.0, "", dict[str, Any]()
     with urllib.request.urlopen(urllib.request.Request(f"{url}/v1/chat/completions", data, headers)) as response:
         for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
             if "error" in event:
                 raise OSError(event["error"]["message"])
-            usage, text = (
-                event.get("usage") or usage,
-                text + "".join(x["delta"].get("content") or "" for x in event["choices"]),
-            )
+            usage = event.get("usage") or usage
+            text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
             first = first or time.perf_counter() * bool(text)
     return Reply((usage["completion_tokens"] - 1) / (time.perf_counter() - first), first - start, usage, text)
 

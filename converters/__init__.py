@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from converters.model import ModelFiles, TensorInfo
     from converters.opening import open_model
 
-__all__ = ["Ds4jaxError", "ModelFiles", "TensorInfo", "Vocabulary", "convert", "open_model"]
 _MODULES = {"convert": "conversion", "ModelFiles": "model", "TensorInfo": "model", "open_model": "opening"}
 
 

@@ -10,14 +10,8 @@ from converters.files import read_json
 from converters.gguf_model import SHARD_NAME
 from converters.safetensors_model import CONFIG, INDEX, WEIGHTS, check_model_type, shard_names
 
-SMALL_FILES = [
-    CONFIG,
-    INDEX,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-]
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json"
+SMALL_FILES = [CONFIG, INDEX, "generation_config.json", *TOKENIZER_FILES, "chat_template.jinja"]
 HUB_ID = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?:(?P<separator>[/:])(?P<file>.+))?", re.ASCII)
 MAX_LISTED = 30
 
@@ -95,7 +89,7 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _is_whole(folder: Path) -> bool:
-    return all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *_weight_names(folder)))
+    return all((folder / name).exists() for name in (*TOKENIZER_FILES, *_weight_names(folder)))
 
 
 def _safetensors(repository: str) -> Path:

@@ -12,15 +12,9 @@ if TYPE_CHECKING:
     from ds4jax.runtime.steps import step
 
 __all__ = ["Ds4jaxError", "Engine", "Generation", "Session", "convert", "load", "step"]
-_MODULES = {
-    "Ds4jaxError": "converters",
-    "convert": "converters",
-    "Engine": "ds4jax.api.engine",
-    "Generation": "ds4jax.api.generation",
-    "load": "ds4jax.api.loading",
-    "Session": "ds4jax.api.session",
-    "step": "ds4jax.runtime.steps",
-}
+_MODULES = dict.fromkeys(["Ds4jaxError", "convert"], "converters") | {"step": "ds4jax.runtime.steps"}
+_MODULES |= {name: f"ds4jax.api.{name.lower()}" for name in ("Engine", "Generation", "Session")}
+_MODULES["load"] = "ds4jax.api.loading"
 
 
 def __getattr__(name: str) -> Any:

@@ -128,15 +128,7 @@ def bench(
         for flag in ignored:
             say(f"note: {flag} has no effect here")
         lengths = context_lengths(ctx_start, ctx_max, step_incr, step_mul)
-        sweep = Sweep(
-            engine,
-            tokens,
-            lengths,
-            loading.drafts,
-            decode=gen_tokens,
-            teacher_forced=teacher_forced,
-            forced_acceptance=forced_acceptance,
-        )
+        sweep = Sweep(engine, tokens, lengths, loading.drafts, gen_tokens, teacher_forced, forced_acceptance)
         say(f"compile: {sweep.compile_seconds:.1f} s")
 
         rows, label = iter(sweep), "" if forced_acceptance is None else f",{forced_acceptance}"

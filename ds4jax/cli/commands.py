@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -81,8 +81,7 @@ def run(
         template = ChatRequest(thinking=think, max_tokens=tokens, stop=stop or (), filters=filters, seed=seed)
         with loading.engine(model) as engine:
             runner, tokenizer = ModelRunner(engine.loaded, 1, loading.drafts), engine.tokenizer
-            # After Ctrl-C, the next turn may have to wait for the end of a chunk.
-            backend = SchedulerThread(runner, Grammars(tokenizer, engine.chat.calls), queue=1)
+            backend = SchedulerThread(runner, Grammars(tokenizer, engine.chat.calls))
             with contextlib.closing(Service(backend, tokenizer, engine.chat)) as replies:
                 chat(replies, template, system=system)
         return
@@ -90,19 +89,9 @@ def run(
     if not text.strip():
         raise UsageError("the prompt is empty")
 
+    options: Any = vars(filters) | vars(loading.drafts) | {"system": system, "thinking": think, "raw": raw_prompt}
     with loading.engine(model) as engine:
-        answer = engine.generate(
-            text,
-            system=system,
-            thinking=think,
-            raw=raw_prompt,
-            max_tokens=tokens,
-            stop=stop or (),
-            seed=seed,
-            **vars(loading.drafts),
-            **vars(filters),
-        )
-        _stream(engine, answer)
+        _stream(engine, engine.generate(text, max_tokens=tokens, stop=stop or (), seed=seed, **options))
 
 
 def convert(

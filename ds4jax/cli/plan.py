@@ -64,11 +64,7 @@ def speed_lines(plan: Plan, rates: Rates, forecast: Forecast) -> Iterator[str]:
 
 
 @with_loading()
-def plan(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
-    *,
-    loading: Loading,
-) -> None:
+def plan(model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL, *, loading: Loading) -> None:
     """Show where every byte would sit and the speed to expect, without loading the model."""
     join(loading.cluster)
     with planned(model, loading.options) as (files, _, device, compute, made), contextlib.closing(files):

@@ -29,16 +29,8 @@ from ds4jax.worker.supervisor import Supervisor
 MIB = 2**20
 # ds4-server's other flags. Ignoring one changes no answer.
 IGNORED_SWITCHES = {"--kv-cache-reject-different-quant", "--mtp", "--mtp-exact-sampling", "--dspark"}
-IGNORED_OPTIONS = {
-    "--trace",
-    "--mtp-model",
-    "--mtp-draft",
-    "--kv-cache-min-tokens",
-    "--kv-cache-cold-max-tokens",
-    "--kv-cache-continued-interval-tokens",
-    "--kv-cache-boundary-trim-tokens",
-    "--kv-cache-boundary-align-tokens",
-}
+_CACHE_LIMITS = "min", "cold-max", "continued-interval", "boundary-trim", "boundary-align"
+IGNORED_OPTIONS = {"--trace", "--mtp-model", "--mtp-draft", *(f"--kv-cache-{limit}-tokens" for limit in _CACHE_LIMITS)}
 REFUSED = {"--vision": "models read only text"}
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+/?", re.IGNORECASE)
 

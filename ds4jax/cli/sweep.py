@@ -58,39 +58,37 @@ class Script:
         del self._tokens[:1]
 
 
+@dataclasses.dataclass
 class Sweep:
     """Compiles when it is made, and measures as it is iterated."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        tokens: Sequence[int],
-        lengths: Sequence[int],
-        drafts: DraftOptions | None = None,
-        *,
-        decode: int,
-        teacher_forced: bool,
-        forced_acceptance: float | None = None,
-    ) -> None:
-        self._engine, self._tokens, self._lengths, self._decode = engine, list(tokens), lengths, decode
-        self._teacher_forced, self._acceptance, start = teacher_forced, forced_acceptance, time.perf_counter()
-        self._runner = runner = ModelRunner(engine.loaded, 1, drafts)
-        sizes = {size for count in np.diff([0, *lengths]).tolist() for _, size in runner.chunks.cut(count)}
-        runner.warm_up(sizes, decode=decode > 0, logits=True)
+    engine: Engine
+    tokens: list[int]
+    lengths: Sequence[int]
+    drafts: DraftOptions | None = None
+    decode: int = 0  # tokens at each length
+    teacher_forced: bool = False
+    forced_acceptance: float | None = None
+
+    def __post_init__(self) -> None:
+        start = time.perf_counter()
+        self._runner = runner = ModelRunner(self.engine.loaded, 1, self.drafts)
+        sizes = {size for count in np.diff([0, *self.lengths]).tolist() for _, size in runner.chunks.cut(count)}
+        runner.warm_up(sizes, decode=self.decode > 0, logits=True)
         self.compile_seconds = time.perf_counter() - start
 
     def _answer(self, length: int, logits: Float32[np.ndarray, " vocab"]) -> dict[str, Any]:
         """Feeds tokens from the slot's position on: the text's own, or the best that do not end the turn."""
-        bias, script = dict.fromkeys(self._engine.tokenizer.stops, BARRED), self._tokens[length : length + self._decode]
-        first = script[0] if self._teacher_forced else next(int(i) for i in np.argsort(-logits) if i not in bias)
+        bias, script = dict.fromkeys(self.engine.tokenizer.stops, BARRED), self.tokens[length : length + self.decode]
+        first = script[0] if self.teacher_forced else next(int(i) for i in np.argsort(-logits) if i not in bias)
         request = Request(
-            [*self._tokens[:length], first],
-            self._decode,
+            [*self.tokens[:length], first],
+            self.decode,
             sampling=SamplingParams(temperature=0),
-            logit_bias={} if self._teacher_forced else bias,
-            forced_acceptance=self._acceptance,
+            logit_bias={} if self.teacher_forced else bias,
+            forced_acceptance=self.forced_acceptance,
         )
-        scheduler, grammar = Scheduler(self._runner, ()), Script(script[1:]) if self._teacher_forced else None
+        scheduler, grammar = Scheduler(self._runner, ()), Script(script[1:]) if self.teacher_forced else None
         scheduler.waiting.append(sequence := scheduler.sequence(request, lambda _: None, grammar))  # type: ignore[arg-type]
         scheduler.slots.note(0, sequence.hashes, length)
         steps, last = list[float](), time.perf_counter()
@@ -105,16 +103,16 @@ class Sweep:
         return counts | {"decoded": sequence.hashes.tokens[length:-1], "step_seconds": steps}
 
     def __iter__(self) -> Iterator[Measurement]:
-        session, engine = Session(self._runner), self._engine
-        for length in self._lengths:
-            before, added, start = engine.traffic, self._tokens[session.position : length], time.perf_counter()
+        session, engine = Session(self._runner), self.engine
+        for length in self.lengths:
+            before, added, start = engine.traffic, self.tokens[session.position : length], time.perf_counter()
             logits = session.prefill(added).block_until_ready()
             seconds, frontier, between = time.perf_counter() - start, np.asarray(logits), engine.traffic
             if not np.isfinite(frontier).all():
                 raise Ds4jaxError(f"the logits at a context of {length:,} are not finite")
             tail = 0, length // PAGE_TOKENS, length
-            saved = self._runner.execute(Read(*tail)) if self._decode and length != self._lengths[-1] else None
-            answer = self._answer(length, frontier) if self._decode else {"decoded": [], "step_seconds": []}
+            saved = self._runner.execute(Read(*tail)) if self.decode and length != self.lengths[-1] else None
+            answer = self._answer(length, frontier) if self.decode else {"decoded": [], "step_seconds": []}
             if saved is not None:
                 self._runner.execute(Write(*tail, saved))
             traffic = (between - before, after - between) if before and between and (after := engine.traffic) else None

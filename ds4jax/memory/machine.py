@@ -18,15 +18,10 @@ MIB = 2**20
 CONTEXT_BYTES, LATER_BYTES = 544 * MIB, 416 * MIB
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
-# A container's limit, its use, and the part of that which is file cache: cgroup v2, then v1.
+# A container's limit, its use and its statistics, and how the names of its file cache's begin: cgroup v2, then v1.
 _CGROUPS = [
-    ("memory.max", "memory.current", "memory.stat", ("active_file", "inactive_file")),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        ("total_active_file", "total_inactive_file"),
-    ),
+    ("memory.max", "memory.current", "memory.stat", ""),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
 ]
 
 
@@ -87,11 +82,11 @@ def _cgroup_folders(root: Path, membership: Path) -> Iterator[Path]:
 def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     free = psutil.virtual_memory().available
     for folder in _cgroup_folders(cgroup, membership):
-        for limit, used, statistics, cache_keys in _CGROUPS:
+        for limit, used, statistics, prefix in _CGROUPS:
             with contextlib.suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
                 counts = dict(line.split() for line in (folder / statistics).read_text().splitlines())
                 room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                free = min(free, room + sum(int(counts[key]) for key in cache_keys))
+                free = min(free, room + sum(int(counts[prefix + key]) for key in ("active_file", "inactive_file")))
     return free
 
 

@@ -99,15 +99,11 @@ def dense_size(files: ModelFiles) -> int:
     return sum(4 * math.prod(tensor.packed_shape) for tensor in files.tensors.values())
 
 
-def state_size(footprint: Footprint) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(footprint.state))
-
-
 def default_context(files: ModelFiles, footprint_at: Callable[[int], Footprint], device_bytes: int) -> int:
     """For a user who asked for none: a long context must not crowd out the experts."""
     contexts = [min(context, files.config["context_length"]) for context in AUTO_CONTEXTS]
     budget = STATE_SHARE * (device_bytes - dense_size(files))
-    return next((context for context in contexts if state_size(footprint_at(context)) <= budget), contexts[-1])
+    return next((context for context in contexts if footprint_at(context).state_bytes <= budget), contexts[-1])
 
 
 def host_budget_of(setting: str | int, *, all_bytes: int, experts: int, free_bytes: int, gpu: bool) -> int:
@@ -141,7 +137,7 @@ def make_plan(
     dense = dense_size(files) + draft.weights
     wanted = all_bytes if pool_budget is None else min(pool_budget, all_bytes)
     needed = least_bytes if pool_budget is None else wanted
-    each_bytes, each_ram = state_size(footprint_at(context)) + draft.cache, sum(footprint_at(context).ram_bytes)
+    each_bytes, each_ram = footprint_at(context).state_bytes + draft.cache, sum(footprint_at(context).ram_bytes)
     left, free_ram = free.device_bytes - dense, max(0, free.host_bytes - PROCESS_BYTES * gpu)
     further = max(0, PARALLEL_SHARE * left, HOST_SHARE * (left - wanted - each_bytes)) // max(1, each_bytes)
     further = min(further, PARALLEL_SHARE * free_ram // each_ram) if each_ram else further
@@ -157,7 +153,7 @@ def make_plan(
         """The state, the scratch, and the room that they leave for experts."""
         footprint = footprint_at(context)
         staged = max(footprint.ram_bytes, default=0)  # one layer's keys and values
-        state = sequences * (state_size(footprint) + draft.cache)
+        state = sequences * (footprint.state_bytes + draft.cache)
         scratch = chunk * footprint.scratch_bytes_per_token + staged + SLACK_BYTES
         return state, scratch, device_bytes - dense - state - scratch
 

@@ -1,9 +1,8 @@
 """The file format of saved state: `MAGIC`, a version, and records, each a size, a CRC-32 and so many bytes."""
 
-import contextlib
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from converters import Ds4jaxError
@@ -44,9 +43,3 @@ class Records:
         if zlib.crc32(record) != checksum:
             raise self.damaged("a checksum is wrong")
         return record
-
-
-@contextlib.contextmanager
-def open_records(path: Path) -> Iterator[Records]:
-    with File(path) as file:
-        yield Records(file)

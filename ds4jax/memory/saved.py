@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from converters import Ds4jaxError
-from converters.files import parse_json
+from converters.files import File, parse_json
 from ds4jax.memory.pages import PAGE_TOKENS, Pages
-from ds4jax.memory.records import open_records, write_records
+from ds4jax.memory.records import Records, write_records
 
 MAX_HEADER_BYTES = 1 << 16
 
@@ -42,8 +42,8 @@ class Saving(NamedTuple):
         self, path: Path, write: Callable[[int, int, bytearray], object], *, context: int, vocab: int
     ) -> tuple[list[int], int]:
         """Returns the tokens, and for how many of them `write` was given each part of the state and its length."""
-        with open_records(path) as records:
-            header = parse_json(records.next(MAX_HEADER_BYTES, exact=False), path)
+        with File(path) as file:
+            header = parse_json((records := Records(file)).next(MAX_HEADER_BYTES, exact=False), path)
             if type(length := header.get("tokens")) is not int or length < 0:
                 raise records.damaged("it has no count of tokens")
             if header.get("model") != self.model:

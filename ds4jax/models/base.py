@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -137,6 +138,10 @@ class Footprint(NamedTuple):
     sparse: bool = False  # each `kv` is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
     ram_bytes: tuple[int, ...] = ()  # of a sequence's keys and values in each layer, if they are in RAM
 
+    @property
+    def state_bytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.state))
+
     def of_layers(self, layers: range) -> "Footprint":
         own = slice(layers.start, layers.stop)
         return self._replace(state=self.state[own], ram_bytes=self.ram_bytes[own])
@@ -166,9 +171,7 @@ class Model(nnx.Module):
         """Tells any tables of the chunk after the next."""
 
     @staticmethod
-    def footprint(
-        keys: Mapping[str, Any], *, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike | None = None
-    ) -> Footprint:
+    def footprint(keys: Mapping[str, Any], compute: Compute, batch: int, context: int) -> Footprint:
         raise NotImplementedError
 
 

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32
 
 from ds4jax.models.base import Batch, Compute, Weights
 from pallas_kernels.matmul import Partial, Projection, matmul, project, swiglu
@@ -120,14 +119,3 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float32[Array, "*tokens width"]:
         return self.weight[...] * (x * inverse_rms(x, self.epsilon))
-
-
-def best(scores: Float32[Array, "*tokens experts"], count: int) -> Int32[Array, "*tokens count"]:
-    """`lax.top_k`'s indices. They are in range even if a score is NaN."""
-    if scores.size > scores.shape[-1]:
-        return lax.top_k(scores, count)[1]
-    # For one token, counting is quicker than a GPU's sort. For many, XLA takes minutes to compile it.
-    index = jnp.arange(scores.shape[-1])
-    mine, other = scores[..., :, None], scores[..., None, :]
-    ranks = ((other > mine) | ((other == mine) & (index < index[:, None]))).sum(-1)
-    return jnp.where(ranks[..., None, :] == jnp.arange(count)[:, None], index, 0).max(-1)

@@ -84,10 +84,6 @@ class Replay:
         self._fences: list[jax.Array] = []
         self._on_gpu, self._address, self.moves = next(iter(self._sharding.device_set)).platform == "gpu", 0, 0
 
-    def wait(self) -> None:
-        """For the compiler."""
-        self._program.result()
-
     @functools.cached_property
     def _placeholder(self) -> Callable[[], jax.Array]:
         size = self._program.result().memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
@@ -104,7 +100,7 @@ class Replay:
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=self._sharding), self._outputs)
 
     def __call__(self, fixed: Any, carried: Any, inputs: Any) -> tuple[Any, Any]:
-        self.wait()
+        self._program.result()
         inputs, buffers, self._buffers = jax.device_put(inputs, self._sharding), self._buffers, None
         settled = buffers is not None  # a first call allocates much else
         buffers = buffers or _Buffers(_copy(inputs), self._new_outputs(), self._first_placeholder())

@@ -8,7 +8,7 @@ import numpy as np
 
 from converters import Ds4jaxError
 from ds4jax.experts.link import allocate, link_to
-from pallas_kernels import KERNELS
+from pallas_kernels import KERNELS, sparse
 from pallas_kernels.attention import windowed_attention
 from pallas_kernels.caches import SLACK, Compression, Normed, update_caches
 from pallas_kernels.checker import Checker
@@ -28,16 +28,7 @@ from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.quant.random import SCALES, random_rows
 from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
 from pallas_kernels.simt.remote import address_of
-from pallas_kernels.sparse import (
-    Caches,
-    Inputs,
-    attend_blocks,
-    masked_gpu,
-    select_blocks,
-    stage_blocks,
-    store_rows,
-    update_blocks,
-)
+from pallas_kernels.sparse import attend_blocks, masked_gpu, select_blocks, stage_blocks, store_rows, update_blocks
 from pallas_kernels.sparse.records import record_bounds
 
 TOKENS = (1, 32, 127, 128, 129)
@@ -176,9 +167,9 @@ class _Calls:
             return Normed(self._partial(1, self.tokens, columns), self._floats(width))
 
         gated, key, positions = normed(24 * 512, 256), normed(512, 256), self.positions
-        inputs = Inputs(gated, key, key.x, normed(512, 128), normed(128, 128))
+        inputs = sparse.Inputs(gated, key, key.x, normed(512, 128), normed(128, 128))
         keys, values = self._halves(2, 2, 4 * ROWS, 2, 256)
-        caches = Caches(self._floats(2, 4 + SLACK, 128), keys, values, self._halves(2, ROWS, 128))
+        caches = sparse.Caches(self._floats(2, 4 + SLACK, 128), keys, values, self._halves(2, ROWS, 128))
         bounds = positions[:, 0], jnp.array([self.tokens]), None, SLOTS
         new = update_blocks(inputs, caches, *bounds, frequencies=FREQUENCIES, epsilon=1e-6, backend="gpu")
         selected = select_blocks(new.index_queries, (positions + 1) // 4, new.caches[3], SLOTS, top=TOP, backend="gpu")

@@ -21,8 +21,7 @@ _decode = jax.jit(decode, static_argnums=(1, 2))
 
 
 def footprint_of(files: ModelFiles, compute: Compute, batch: int, context: int) -> Footprint:
-    architecture = ARCHITECTURES[files.architecture]
-    own = architecture.footprint(files.config, batch=batch, context=context, dtype=compute.dtype, kv=compute.kv)
+    own = ARCHITECTURES[files.architecture].footprint(files.config, compute, batch, context)
     scratch_bytes, widths = scratch.needs(files.architecture, files.config, compute.dtype)
     return own._replace(scratch_bytes_per_token=scratch_bytes, kernel_widths=widths)
 
@@ -33,11 +32,7 @@ def _hollow(shape: tuple[int, ...], dtype: type) -> Any:
 
 class FileWeights:
     def __init__(
-        self,
-        files: ModelFiles,
-        device: jax.Device,
-        advance: Callable[[int], None],
-        own: Container[str] | None = None,
+        self, files: ModelFiles, device: jax.Device, advance: Callable[[int], None], own: Container[str] | None = None
     ) -> None:
         """`advance` is told of the bytes loaded. A tensor that is not this device's `own` is given as zeros that take
         no memory.

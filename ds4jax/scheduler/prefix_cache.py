@@ -7,7 +7,7 @@ from pathlib import Path
 
 from converters import Ds4jaxError
 from ds4jax.scheduler.block_hashes import TAIL, BlockHashes, Name
-from ds4jax.scheduler.stores import Folder, Ram
+from ds4jax.scheduler.stores import Folder, Store
 from ds4jax.scheduler.tier import Tier
 
 
@@ -18,7 +18,7 @@ class PrefixCache:
         self, size_bytes: Callable[[int, int], int], *, ram_bytes: int, folder: Path | None, disk_bytes: int
     ) -> None:
         """`size_bytes` is that of a part of a snapshot of some length."""
-        self._size_bytes, self.tiers = size_bytes, {"ram": Tier(Ram(), ram_bytes)}
+        self._size_bytes, self.tiers = size_bytes, {"ram": Tier(Store(), ram_bytes)}
         if folder:
             self.tiers["disk"] = Tier(Folder(folder), disk_bytes)
 

@@ -11,7 +11,7 @@ from jaxtyping import UInt8
 
 from converters import Ds4jaxError
 from ds4jax.memory.machine import free_host_bytes
-from ds4jax.messages import Busy, CacheOptions, Cancel, Listener, Request, Status, error_text
+from ds4jax.messages import CacheOptions, Cancel, Listener, Request, Status, error_text
 from ds4jax.runtime.faults import is_fatal
 from ds4jax.runtime.loading import LoadedModel
 from ds4jax.runtime.runner import ModelRunner
@@ -34,14 +34,13 @@ def _auto_ram_bytes(model: LoadedModel) -> int:
 
 
 class SchedulerThread:
-    """A `Backend`. It answers as many requests at once as the runner has slots, and `queue` more may wait."""
+    """A `Backend`. It answers as many requests at once as the runner has slots, and any number may wait."""
 
     def __init__(
         self,
         runner: ModelRunner,
         grammars: Grammars,
         *,
-        queue: int,
         cache: CacheOptions = CacheOptions(),
         warms_up: bool = False,
         on_fatal: Callable[[Exception], None] | None = None,
@@ -55,16 +54,10 @@ class SchedulerThread:
         folder = Path(cache.folder) if cache.folder else None
         self._cache = PrefixCache(runner.size_bytes, ram_bytes=ram_bytes, folder=folder, disk_bytes=cache.disk_bytes)
         self._scheduler, self._experts = Scheduler(runner, grammars.ends, self._cache), ExpertMetrics(self._model)
-        self.context, self._capacity = self._model.plan.context, runner.slots + queue
-        self._changed, self._stopped = threading.Condition(), ""  # why it takes no more requests
+        self.context, self._changed, self._stopped = self._model.plan.context, threading.Condition(), ""  # and why
         self._healthy, self._progress, self._programs = True, 0.0 if warms_up else 1.0, compiles().programs
         self._thread = threading.Thread(target=self._run, name="ds4jax-scheduler", daemon=True)
         self._thread.start()
-
-    def _count(self) -> tuple[int, int]:
-        """Those running, and those waiting."""
-        waiting, running = list(self._scheduler.waiting), list(self._scheduler.running)
-        return sum(not s.finished for s in running), sum(not s.cancelled and s not in running for s in waiting)
 
     def submit(self, *requests: tuple[Request, Listener]) -> list[Cancel]:
         sequences = []
@@ -75,8 +68,6 @@ class SchedulerThread:
         with self._changed:
             if self._stopped:
                 raise Ds4jaxError(self._stopped)
-            if sum(self._count()) + len(sequences) > self._capacity:
-                raise Busy(f"{self._capacity} requests are running or waiting already")
             self._scheduler.waiting.extend(sequences)
             self._changed.notify()
         return [sequence.cancel for sequence in sequences]
@@ -84,14 +75,14 @@ class SchedulerThread:
     def status(self, *, watched: bool = True) -> Status:
         """While there is work, figures that cost a wait for the device are kept up only if they are `watched`."""
         self._experts.watched |= watched
-        (running, waiting), ready = self._count(), self._progress == 1
+        waiting, running, ready = list(self._scheduler.waiting), list(self._scheduler.running), self._progress == 1
         return dataclasses.replace(
             Status(**vars(self._scheduler.counts)),
             late_compiles=(compiles().programs - self._programs) * ready,
             buffer_moves=sum(r.moves for s in self._model.pipeline.stages.values() for r in list(s.replays.values())),
             healthy=ready and self._healthy and not self._stopped,
-            running=running,
-            waiting=waiting,
+            running=sum(not s.finished for s in running),
+            waiting=sum(not s.cancelled and s not in running for s in waiting),
             memory_bytes=memory_bytes(self._model, self._cache),
             expert_uses=self._experts.uses,
             starting="" if ready else "compiling",

@@ -7,52 +7,37 @@ import re
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
 
 from converters import Ds4jaxError
-from converters.files import PARTIAL_SUFFIX
-from ds4jax.memory.records import open_records, write_records
+from converters.files import PARTIAL_SUFFIX, File
+from ds4jax.memory.records import Records, write_records
 from ds4jax.scheduler.block_hashes import PAGE, TAIL, Name
 
 MAX_UNWRITTEN_BYTES = 512 << 20
 FILE_NAME = re.compile(rf"([0-9a-f]{{32}})-([0-9a-f]{{32}})-([1-9][0-9]{{0,8}})\.({TAIL}|{PAGE})")
 
 
-class Store(Protocol):
-    overhead_bytes: int  # for each part
+class Store:
+    """This one keeps them in RAM."""
 
-    def found(self) -> list[tuple[Name, int]]:
-        """What was there at the start, with its size, the least recently used first."""
-
-    def put(self, name: Name, data: bytes) -> None: ...
-
-    def get(self, name: Name, size_bytes: int) -> bytes | bytearray:
-        """Raises `Ds4jaxError` if the part is gone or damaged."""
-
-    def touch(self, name: Name) -> None: ...
-
-    def remove(self, name: Name) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Ram:
-    overhead_bytes = 1024
+    overhead_bytes = 1024  # for each part
 
     def __init__(self) -> None:
         self._parts: dict[Name, bytes] = {}
 
     def found(self) -> list[tuple[Name, int]]:
+        """What was there at the start, with its size, the least recently used first."""
         return []
 
     def put(self, name: Name, data: bytes) -> None:
         self._parts[name] = data
 
-    def get(self, name: Name, size_bytes: int) -> bytes:
+    def get(self, name: Name, size_bytes: int) -> bytes | bytearray:
+        """Raises `Ds4jaxError` if the part is gone or damaged."""
         return self._parts[name]
 
     def touch(self, name: Name) -> None:
-        pass
+        """Notes a use, for `found`."""
 
     def remove(self, name: Name) -> None:
         del self._parts[name]
@@ -61,7 +46,7 @@ class Ram:
         self._parts.clear()
 
 
-class Folder:
+class Folder(Store):
     """A file for each part. One thread makes every change, in order, so that steps seldom wait for the disk."""
 
     overhead_bytes = 4096
@@ -91,10 +76,8 @@ class Folder:
         for file in self._path.iterdir():
             with contextlib.suppress(OSError):
                 if match := FILE_NAME.fullmatch(file.name):
-                    status = file.stat()
-                    parts.append(
-                        (status.st_mtime_ns, Name(match[1], match[2], int(match[3]), match[4]), status.st_size)
-                    )
+                    status, name = file.stat(), Name(match[1], match[2], int(match[3]), match[4])
+                    parts.append((status.st_mtime_ns, name, status.st_size))
                 elif FILE_NAME.match(file.name, 1) and file.name.endswith(PARTIAL_SUFFIX):
                     file.unlink()
         return [(name, size_bytes) for _, name, size_bytes in sorted(parts)]
@@ -116,8 +99,8 @@ class Folder:
     def get(self, name: Name, size_bytes: int) -> bytearray:
         if name in self._unwritten:
             self._unwritten[name][0].result()
-        with open_records(self._file(name)) as records:
-            if records.next(len(name.key)) != name.key.encode():
+        with File(self._file(name)) as file:
+            if (records := Records(file)).next(len(name.key)) != name.key.encode():
                 raise records.damaged("it belongs under another name")
             return records.next(size_bytes)
 

@@ -24,8 +24,6 @@ from ds4jax.server.metrics import CLIENT_LEFT, STATS, Metrics, RequestStats, log
 from ds4jax.server.responses import Responses
 from ds4jax.server.settings import Settings
 
-__all__ = ["Settings", "make_app"]
-
 APIS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completions,

@@ -5,5 +5,3 @@ from ds4jax.text.chat import chat_format
 from ds4jax.text.files import read_text
 from ds4jax.text.stops import StopStrings
 from ds4jax.text.tokenizer import TextStream, Tokenizer
-
-__all__ = ["ChatFormat", "StopStrings", "TextStream", "Tokenizer", "chat_format", "read_text"]

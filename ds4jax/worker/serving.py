@@ -112,9 +112,7 @@ class Worker:
             self._channel.send(Ready(model.digest, str(engine)))
             return runner.follow()
         grammars, tiers, ready = Grammars(engine.tokenizer, engine.chat.calls), None, False
-        scheduler = SchedulerThread(
-            runner, grammars, queue=sys.maxsize, cache=load.cache, warms_up=True, on_fatal=self._on_fatal
-        )  # the front bounds the queue
+        scheduler = SchedulerThread(runner, grammars, cache=load.cache, warms_up=True, on_fatal=self._on_fatal)
         with contextlib.closing(scheduler), progress_bar("compiling", of_bytes=False) as draw:
             while self._obey(scheduler):
                 if not self._is_due():

@@ -5,6 +5,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from pallas_kernels import Backend
 from pallas_kernels.attention import gpu, reference
 from pallas_kernels.operation import operation
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rows import Rows, Slots
 
 
@@ -22,7 +23,7 @@ def windowed_attention(
     rope_positions: Int32[Array, "batch tokens"] | None = None,  # p, if that is not `positions`
     *,
     window: int,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
     backend: Backend,
 ) -> Float[Array, "batch tokens heads width"]:

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import require_widths, simt
 from pallas_kernels.attention.softmax import NOTHING, TILE_HEADS, TILE_KEYS, Softmax, run_splits, sum_over_warps
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
 from pallas_kernels.rows import Rows, Slots, slot_of
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
@@ -35,7 +36,7 @@ def windowed_attention(
     row_slots: Slots,
     rope_positions: Array,
     window: int,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
 ) -> Array:
     batch, tokens, heads, width = queries.shape

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.norm import inverse_rms
-from pallas_kernels.rotary import rotate
+from pallas_kernels.rotary import Frequencies, rotate
 from pallas_kernels.rows import Rows, Slots, decode, slot_of
 
 TOKENS_AT_ONCE = 32  # bounds the memory that gathered keys take
@@ -21,7 +21,7 @@ def windowed_attention(
     row_slots: Slots,
     rope_positions: Array,
     window: int,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
 ) -> Array:
     batch, tokens, _, width = queries.shape

@@ -8,9 +8,8 @@ from pallas_kernels import Backend
 from pallas_kernels.caches import gpu, reference
 from pallas_kernels.caches.operands import SLACK, Compression, Normed, Updated
 from pallas_kernels.operation import operation
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rows import Slots
-
-__all__ = ["SLACK", "Compression", "Normed", "Updated", "update_caches"]
 
 
 @operation("frequencies", "epsilon")
@@ -23,7 +22,7 @@ def update_caches(
     slots: Slots = None,
     rope_positions: Int32[Array, "batch tokens"] | None = None,
     *,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
     backend: Backend,
 ) -> Updated:

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import require_widths, simt
 from pallas_kernels.attention.softmax import NOTHING
 from pallas_kernels.caches.operands import SLACK, Compression, Normed, Updated
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
 from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.rows.gpu import store_runs
@@ -150,7 +151,7 @@ def update_caches(
     positions: Array,
     slots: Slots,
     rope_positions: Array | None,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
 ) -> Updated:
     def opened(arrays: Any) -> Any:

@@ -6,7 +6,7 @@ from jax import Array
 
 from pallas_kernels.caches.operands import SLACK, Compression, Normed, Updated
 from pallas_kernels.norm import inverse_rms
-from pallas_kernels.rotary import rotate
+from pallas_kernels.rotary import Frequencies, rotate
 from pallas_kernels.rows import Rows, Slots, put_slots, take_slots, write
 
 
@@ -18,7 +18,7 @@ def update_caches(
     positions: Array,
     slots: Slots,
     rope_positions: Array | None,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
 ) -> Updated:
     batch, tokens = positions.shape

@@ -13,19 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.caches import SLACK, Updated
-from pallas_kernels.contracts.errors import (
-    LEAST_RUN,
-    RUNS,
-    Reference,
-    by_token,
-    choice_errors,
-    counted,
-    error_of,
-    flattened,
-    is_partial,
-    tokenwise,
-    worst,
-)
+from pallas_kernels.contracts.errors import LEAST_RUN, RUNS, Reference, by_token, error_of, is_partial, tokenwise, worst
 from pallas_kernels.delta import Inputs
 from pallas_kernels.delta.reference import settle
 from pallas_kernels.mailbox.reference import read_report
@@ -36,8 +24,23 @@ from pallas_kernels.rows import Slots, decode, read_span, slot_of, take_slots
 from pallas_kernels.sparse.records import NOT_WANTED, read_blocks
 
 
+def _flattened(x: Array | Partial) -> Array:
+    return (x.total() if isinstance(x, Partial) else x).reshape(-1, x.shape[-1])
+
+
+def _counted(got: Array, counts: Array, **_: Any) -> Array:
+    return jnp.arange(got.shape[-1]) < counts[..., None]
+
+
+def _choice_errors(experts: Array, best: Array, scores: Array) -> list[Array]:
+    """A near-tie may fall either way: the chosen experts must be different ones, that score as the best do."""
+    ranks = (jnp.take_along_axis(scores, x, axis=1, wrap_negative_indices=False) for x in (experts, best))
+    repeats = (experts[:, None] == experts[..., None]).sum((1, 2)) > experts.shape[1]
+    return [error_of(*ranks), repeats.astype(jnp.float32)]
+
+
 def _product(reference: Reference, result: Any, x: Array, **matrices: Any) -> Array:
-    return by_token(reference, jax.tree.map(flattened, result, is_leaf=is_partial), {"x": flattened(x)}, matrices)
+    return by_token(reference, jax.tree.map(_flattened, result, is_leaf=is_partial), {"x": _flattened(x)}, matrices)
 
 
 def _experts(reference: Reference, result: Array, x: Array, pool: Array, slots: Array) -> Array:
@@ -53,16 +56,16 @@ def _typical_score(queries: Array, weights: Array, rows: Any, slots: Slots, **_:
 
 
 def _routes_by_token(reference: Reference, result: Any, logits: Partial, table: Array, tokens: Array) -> Array:
-    own = {"logits": Partial.of(flattened(logits)), "tokens": tokens.ravel()}
-    return by_token(reference, jax.tree.map(flattened, result), own, {"table": table})
+    own = {"logits": Partial.of(_flattened(logits)), "tokens": tokens.ravel()}
+    return by_token(reference, jax.tree.map(_flattened, result), own, {"table": table})
 
 
 def _routes_by_score(reference: Reference, result: Any, logits: Partial, bias: Array) -> Array:
-    (experts, weights), scores = map(flattened, result), jnp.sqrt(jax.nn.softplus(flattened(logits)))
-    best, best_weights = map(flattened, reference(logits, bias) if reference else result)
+    (experts, weights), scores = map(_flattened, result), jnp.sqrt(jax.nn.softplus(_flattened(logits)))
+    best, best_weights = map(_flattened, reference(logits, bias) if reference else result)
     chosen = jnp.take_along_axis(scores, experts, axis=1, mode="clip")
     due = chosen * (best_weights.sum(1) / (chosen.sum(1) + 1e-20))[:, None] if reference else weights
-    return worst([error_of(weights, due), choice_errors(experts, best, scores + bias)])
+    return worst([error_of(weights, due), _choice_errors(experts, best, scores + bias)])
 
 
 def _caches(reference: Reference, got: Updated, positions: Array, compressions: Any, **operands: Any) -> Array:
@@ -121,8 +124,8 @@ def _received(reference: Reference, result: Any, waits: Array, **operands: Any) 
 def _routes_by_softmax(reference: Reference, result: Any, logits: Partial, **shared: Any) -> Array:
     """With the shared expert's output, if there is one. Experts that tie have the same weight."""
     want = reference(logits, **shared) if reference else result
-    (experts, *got), (best, *due) = (map(flattened, x) for x in (result, want))
-    return worst([jax.tree.map(error_of, got, due), choice_errors(experts, best, flattened(logits))])
+    (experts, *got), (best, *due) = (map(_flattened, x) for x in (result, want))
+    return worst([jax.tree.map(error_of, got, due), _choice_errors(experts, best, _flattened(logits))])
 
 
 def _mixed(reference: Reference, result: Any, streams: Array, written: Written | None, **weights: Any) -> Array:
@@ -217,10 +220,10 @@ CONTRACTS: dict[str, Callable[..., Array]] = {
     "fetch_ahead": _landed, "post": _posted, "receive": _received, "store_rows": _stored, "stage_blocks": _staged,
     "route_by_softmax": _routes_by_softmax, "route_beside_shared": _routes_by_softmax, "mix_streams": _mixed,
     "update_blocks": _blocks, "gated_delta": _recurrence,
-    "score_blocks": tokenwise("rows", "slots", axes=2, defined=counted),
+    "score_blocks": tokenwise("rows", "slots", axes=2, defined=_counted),
     "attend_blocks": tokenwise("keys", "values", "slots", axes=2, defined=_real_heads),
     "read_streams": tokenwise("scale", "base", "norm"),
     "windowed_attention": tokenwise("sinks", "recent", "rows", "recent_slots", "row_slots", axes=2),
-    "score_rows": tokenwise("rows", "slots", axes=2, defined=counted, floor=_typical_score),
-    "top_rows": tokenwise(axes=2, defined=counted),  # both see the same scores, so even ties must fall the same way
+    "score_rows": tokenwise("rows", "slots", axes=2, defined=_counted, floor=_typical_score),
+    "top_rows": tokenwise(axes=2, defined=_counted),  # both see the same scores, so even ties must fall the same way
 }  # fmt: skip

@@ -71,18 +71,3 @@ def tokenwise(*shared: str, **manner: Any) -> Callable[..., Array]:
 
 def is_partial(x: Any) -> bool:
     return isinstance(x, Partial)
-
-
-def flattened(x: Array | Partial) -> Array:
-    return (x.total() if isinstance(x, Partial) else x).reshape(-1, x.shape[-1])
-
-
-def counted(got: Array, counts: Array, **_: Any) -> Array:
-    return jnp.arange(got.shape[-1]) < counts[..., None]
-
-
-def choice_errors(experts: Array, best: Array, scores: Array) -> list[Array]:
-    """A near-tie may fall either way: the chosen experts must be different ones, that score as the best do."""
-    ranks = (jnp.take_along_axis(scores, x, axis=1, wrap_negative_indices=False) for x in (experts, best))
-    repeats = (experts[:, None] == experts[..., None]).sum((1, 2)) > experts.shape[1]
-    return [error_of(*ranks), repeats.astype(jnp.float32)]

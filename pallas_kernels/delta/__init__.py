@@ -9,8 +9,6 @@ from pallas_kernels.delta.operands import FEW_TOKENS, Inputs, Parameters, Recurr
 from pallas_kernels.operation import operation
 from pallas_kernels.rows import Slots, put_slots, take_slots
 
-__all__ = ["FEW_TOKENS", "Inputs", "Parameters", "Recurrence", "gated_delta", "recurrence_shapes"]
-
 
 @operation("epsilon", "dtype")
 def gated_delta(

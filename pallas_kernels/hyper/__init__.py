@@ -9,8 +9,6 @@ from pallas_kernels.hyper.reference import HyperConfig
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
 
-__all__ = ["HyperConfig", "read_streams"]
-
 
 @operation("config", "dtype")
 def read_streams(

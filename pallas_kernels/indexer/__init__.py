@@ -12,6 +12,7 @@ from pallas_kernels import Backend
 from pallas_kernels.indexer import gpu, reference, top_gpu
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rows import Rows, Slots
 
 SCORES_PER_TOKEN = 8192  # of a chunk, that exist at once: in a longer context, its tokens take turns
@@ -27,7 +28,7 @@ def score_rows(
     counts: Int32[Array, "batch tokens"],
     slots: Slots = None,
     *,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     backend: Backend,
 ) -> Float32[Array, "batch tokens rows"]:
     """Returns `Σₕ weights[h] · max(rope(queries[h]) · row, 0)` for each token's first `counts` rows, and no others."""
@@ -56,7 +57,7 @@ def select_rows(
     slots: Slots = None,
     *,
     top: int,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     backend: Backend,
 ) -> Int32[Array, "batch tokens top"]:
     """`top_rows` of `score_rows`, in memory that does not grow with the context."""

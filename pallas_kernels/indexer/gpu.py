@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import require_widths, simt
 from pallas_kernels.matmul import Partial
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rotary.gpu import load_turns, turn, turn_table
 from pallas_kernels.rows import Rows, Slots, slot_of
 from pallas_kernels.rows.gpu import as_matrix, load_pairs
@@ -26,7 +27,7 @@ def score_rows(
     rows: Rows,
     counts: Array,
     slots: Slots,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
 ) -> Array:
     """A block holds one token's queries in registers, and its warps take turns at the rows."""
     batch, tokens, heads, width = queries.shape

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.matmul import Partial
-from pallas_kernels.rotary import rotate
+from pallas_kernels.rotary import Frequencies, rotate
 from pallas_kernels.rows import Rows, Slots, decode, read_span
 
 TOKENS_AT_ONCE = 32  # bounds the tokens × heads × rows array
@@ -17,7 +17,7 @@ def score_rows(
     rows: Rows,
     counts: Array,
     slots: Slots,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
 ) -> Array:
     def score_sequence(queries: Array, weights: Array, rows: Array) -> Array:
         def score(token: tuple[Array, Array]) -> Array:

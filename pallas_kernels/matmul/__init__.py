@@ -15,8 +15,6 @@ from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.operation import operation
 from pallas_kernels.quant import QuantMatrix
 
-__all__ = ["Partial", "Projection", "matmul", "project", "swiglu"]
-
 
 @operation("groups", "dtype")
 def matmul(

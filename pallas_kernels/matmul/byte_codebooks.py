@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from pallas_kernels import simt
-from pallas_kernels.matmul.decoder import HALVES, TABLE_WORDS, merge_last
+from pallas_kernels.matmul.decoder import TABLE_WORDS
+from pallas_kernels.matmul.pairs import HALVES, merge_last
 from pallas_kernels.quant.decode import codebook
 from pallas_kernels.simt import Operand, Registers
 
@@ -71,16 +72,8 @@ def iq2_xs(
     return [(step_factor(factor, step) * 0.125, groups(_odd(scales >> 16 * (me.member & 1), 4), weights))]
 
 
-def iq2_s(
-    step: Registers,
-    codes: Registers,
-    signs: Registers,
-    high: Registers,
-    scales: Registers,
-    factor: Registers,
-    me: simt.Thread,
-    table_smem: jax.Ref,
-) -> Terms:
+def iq2_s(step: Registers, *operands: Any) -> Terms:
+    codes, signs, high, scales, factor, me, table_smem = operands
     half = 16 * (me.member & 1)
     high = (((high >> half) << 10)[..., None, None] >> 2 * np.arange(8).reshape(2, 4)) & 0xC00
     weights = _iq2(bytes_of(codes, 4, high), (bytes_of(signs) * _EIGHTS) >> 1, me, table_smem)
@@ -104,16 +97,8 @@ def _to_top_bits(eight: Registers) -> Registers:
     return eight[..., None] * np.array([_EIGHTS << 4, _EIGHTS])
 
 
-def iq3_s(
-    step: Registers,
-    codes: Registers,
-    signs: Registers,
-    high: Registers,
-    scales: Registers,
-    factor: Registers,
-    me: simt.Thread,
-    table_smem: jax.Ref,
-) -> Terms:
+def iq3_s(step: Registers, *operands: Any) -> Terms:
+    codes, signs, high, scales, factor, me, table_smem = operands
     high = simt.permute_bytes(high[..., None], 0, 0x4440 + 2 * (me.member & 1) + np.arange(2))
     ninths = merge_last(_to_top_bits(high)) & 0x80808080
     both = simt.permute_bytes(codes[..., None], ninths[..., None], np.array([0x6170, 0x4352]))

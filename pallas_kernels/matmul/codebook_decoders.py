@@ -8,24 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import simt
-from pallas_kernels.matmul.decoder import (
-    HALVES,
-    SIGNS,
-    TABLE_WORDS,
-    Column,
-    Decoder,
-    Pieces,
-    Raw,
-    Read,
-    Share,
-    affine,
-    in_turn,
-    look_up,
-    merge_last,
-    of_shares,
-    quarter,
-    twice,
-)
+from pallas_kernels.matmul.decoder import TABLE_WORDS, Column, Decoder, Raw, Read, Share, in_turn, of_shares, quarter
+from pallas_kernels.matmul.pairs import HALVES, SIGNS, Pieces, affine, look_up, merge_last, twice
 from pallas_kernels.quant.decode import codebook
 from pallas_kernels.simt import Operand, Registers
 
@@ -86,15 +70,8 @@ def _iq2_xs(words: Registers, scales: Registers, factor: Registers, _: Any, tabl
             yield _iq2_piece(levels, simt.load(table_smem, 0, 2 * (both & 511), width=2), _even((both >> 9) & 127))
 
 
-def _iq2_s(
-    codes: Registers,
-    signs: Registers,
-    high: Registers,
-    scales: Registers,
-    factor: Registers,
-    _: Any,
-    table_smem: jax.Ref,
-) -> Pieces:
+def _iq2_s(*operands: Any) -> Pieces:
+    codes, signs, high, scales, factor, _, table_smem = operands
     factor = simt.half_to_float(factor)
     for part in range(4):
         levels = _iq2_levels(factor, (scales >> 4 * part) & 15)
@@ -120,15 +97,8 @@ def _iq3_xxs(codes: Registers, words: Registers, factor: Registers, _: Any, tabl
             yield _iq3_piece(table_smem, _two_codes(codes, 4 * part + i), step, _even((word >> 7 * i) & 127))
 
 
-def _iq3_s(
-    codes: Registers,
-    signs: Registers,
-    high: Registers,
-    scales: Registers,
-    factor: Registers,
-    _: Any,
-    table_smem: jax.Ref,
-) -> Pieces:
+def _iq3_s(*operands: Any) -> Pieces:
+    codes, signs, high, scales, factor, _, table_smem = operands
     high = (high << 8)[..., None]
     for part in range(2):
         step = twice(_odd_step(simt.half_to_float(factor), (scales >> 4 * part) & 15, 1.0))

@@ -6,12 +6,13 @@ A new format is one `Decoder`, which every matmul kernel then uses.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pallas_kernels import simt
+from pallas_kernels.matmul.pairs import Pieces, merge_last
 from pallas_kernels.quant import FORMATS
 from pallas_kernels.simt import Operand, Registers
 
@@ -22,11 +23,6 @@ NO_TABLE = np.zeros((1, TABLE_WORDS), np.int32)
 Read = Callable[[int, Operand, int], Registers]  # (field, word in the field's run, width) -> [..., width]
 Column = Callable[[Operand, Operand], Operand]  # (member, piece) -> first column; a sum of a term for each
 Raw = tuple[Registers, ...]
-Pieces = Iterator[Registers]  # each [..., 4]
-
-HALVES = np.array([0, 16])
-SPREAD = np.array([0x4140, 0x4342])  # a word's four bytes, as the low bytes of two pairs
-ONES, SIGNS = 0x3F803F80, 0x80008000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,22 +94,3 @@ def in_turn(columns: int) -> Column:
 def in_planes(member: Operand, piece: Operand) -> Operand:
     """Two members share half a block, and each has 16 columns of every 32."""
     return 128 * (member >> 1) + 16 * (member & 1) + 32 * (piece >> 1) + 8 * (piece & 1)
-
-
-def merge_last(x: Registers) -> Registers:
-    return x.reshape(*x.shape[:-2], -1)
-
-
-def twice(x: Registers) -> Registers:
-    return simt.pack_pair(x, x)
-
-
-def look_up(low: Registers, high: Registers, selectors: Registers) -> Registers:
-    """Each byte of two words of selectors picks one of the four bfloat16 values in `low` and `high`."""
-    return merge_last(simt.permute_bytes(low[..., None, None], high[..., None, None], selectors[..., None] >> HALVES))
-
-
-def affine(words: Registers, centre: int, step: Registers, middle: Operand = SIGNS) -> Registers:
-    """From `[..., n]` words of bytes below 128 to `[..., 2n]` pairs: `(byte − centre) · step + middle`."""
-    raised = merge_last(simt.permute_bytes(words[..., None], 0x43, SPREAD))  # 128 + byte
-    return simt.fma_pairs(simt.fma_pairs(raised, ONES, (0xC300 + centre) * 0x10001), step, middle)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from pallas_kernels import simt
 from pallas_kernels.matmul.codebook_decoders import CODEBOOK_DECODERS
-from pallas_kernels.matmul.decoder import Decoder, Pieces, Raw, Read, merge_last
+from pallas_kernels.matmul.decoder import Decoder, Raw, Read
 from pallas_kernels.matmul.integer_decoders import INTEGER_DECODERS
+from pallas_kernels.matmul.pairs import Pieces, merge_last
 from pallas_kernels.simt import Registers
 
 

@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import simt
 from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
-from pallas_kernels.matmul.decoder import PIECE, Raw, merge_last
+from pallas_kernels.matmul.decoder import PIECE, Raw
+from pallas_kernels.matmul.pairs import merge_last
 from pallas_kernels.matmul.product import Product, Tiling, copy_table
 from pallas_kernels.simt import THREADS, WARPS, Registers
 

@@ -6,25 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import simt
-from pallas_kernels.matmul.decoder import (
-    HALVES,
-    ONES,
-    SIGNS,
-    SPREAD,
-    Decoder,
-    Pieces,
-    Raw,
-    Read,
-    Share,
-    affine,
-    in_planes,
-    in_turn,
-    look_up,
-    merge_last,
-    of_shares,
-    quarter,
-    twice,
-)
+from pallas_kernels.matmul.decoder import Decoder, Raw, Read, Share, in_planes, in_turn, of_shares, quarter
+from pallas_kernels.matmul.pairs import HALVES, ONES, SIGNS, SPREAD, Pieces, affine, look_up, merge_last, twice
 from pallas_kernels.simt import Operand, Registers
 
 _NIBBLES, _128S = 0x0F0F0F0F, 0x43004300

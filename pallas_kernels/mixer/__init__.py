@@ -11,8 +11,6 @@ from pallas_kernels.mixer.reference import Written, write
 from pallas_kernels.operation import operation
 from pallas_kernels.quant import QuantMatrix
 
-__all__ = ["Written", "mix_streams", "write"]
-
 
 @operation("epsilon", "dtype")
 def mix_streams(

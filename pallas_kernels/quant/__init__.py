@@ -8,8 +8,6 @@ from jaxtyping import Array, Int32, Shaped
 from pallas_kernels.quant.decode import decode
 from pallas_kernels.quant.formats import FORMATS, ExpertLayout, Format, Part
 
-__all__ = ["FORMATS", "ExpertLayout", "Format", "Part", "QuantMatrix", "decode"]
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

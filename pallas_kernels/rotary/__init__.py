@@ -5,6 +5,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+type Frequencies = tuple[float, ...]  # of the pairs that turn, in radians a position
+
 
 def by_pair(positions: Int32[Array, "batch tokens *axes"], pairs: np.ndarray) -> Int32[Array, "batch tokens _"]:
     """The position that turns each of these pairs. If a position has several axes, the pairs take them in turn."""
@@ -12,9 +14,7 @@ def by_pair(positions: Int32[Array, "batch tokens *axes"], pairs: np.ndarray) ->
 
 
 def rotate(
-    x: Float[Array, "batch tokens *heads width"],
-    positions: Int32[Array, "batch tokens"],
-    frequencies: tuple[float, ...],
+    x: Float[Array, "batch tokens *heads width"], positions: Int32[Array, "batch tokens"], frequencies: Frequencies
 ) -> Float32[Array, "batch tokens *heads width"]:
     """RoPE on the last `2 · len(frequencies)` values, as adjacent pairs."""
     angles = positions[..., None] * jnp.array(frequencies, jnp.float32)

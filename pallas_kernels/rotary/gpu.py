@@ -6,13 +6,13 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import simt
-from pallas_kernels.rotary import by_pair
+from pallas_kernels.rotary import Frequencies, by_pair
 from pallas_kernels.simt import Operand, Registers
 
 MAX_RUN = 8  # adjacent values in one thread
 
 
-def turn_table(positions: Array, frequencies: tuple[float, ...]) -> Array:
+def turn_table(positions: Array, frequencies: Frequencies) -> Array:
     """`[tokens, rotated width]`: each pair's cosine, then its sine."""
     if (width := 2 * len(frequencies)) % MAX_RUN:
         raise ValueError(f"rotary: width {width} is not a multiple of {MAX_RUN}")

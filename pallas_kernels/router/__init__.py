@@ -11,15 +11,6 @@ from pallas_kernels.quant import QuantMatrix
 from pallas_kernels.router import gpu, reference
 from pallas_kernels.router.shared_gpu import fits_beside, shared_expert
 
-__all__ = [
-    "fits_beside",
-    "route_and_share",
-    "route_beside_shared",
-    "route_by_score",
-    "route_by_softmax",
-    "route_by_token",
-]
-
 Routes = tuple[Int32[Array, "*tokens active"], Float32[Array, "*tokens active"]]
 
 

@@ -37,11 +37,3 @@ from pallas_kernels.simt.registers import (
     thread,
     where,
 )
-
-__all__ = [
-    "THREADS", "WARPS", "Job", "Operand", "Registers", "Thread", "apply", "await_copies", "barrier", "block_scan",
-    "block_sum", "byte_signs", "copy_async", "dot_bytes", "fma_pairs", "full", "half_to_float", "increment",
-    "interpret", "kernel", "load", "masked_xor", "maximum", "minimum", "mma", "order_loads", "pack_pair",
-    "permute_bytes", "popcount", "reciprocal", "run", "shared", "sigmoid", "square_root", "stack", "store", "thread",
-    "transpose_tiles", "unpack_pairs", "warp_max", "warp_reduce", "where", "word_at",
-]  # fmt: skip

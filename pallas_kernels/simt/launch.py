@@ -1,8 +1,7 @@
 """Starting a kernel, on a GPU or in the interpreter."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +11,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.simt import interpreter, lowering
 
 interpreting = jax.make_user_context(False)
-
-
-@contextlib.contextmanager
-def interpret() -> Iterator[None]:
-    """Runs kernels on the CPU. An access out of bounds, misaligned or in a race raises; unwritten memory is NaN."""
-    with interpreting(True):
-        yield
+# A context that runs kernels on the CPU. An access out of bounds, misaligned or racing raises; unwritten memory is NaN.
+interpret = functools.partial(interpreting, True)
 
 
 def primitive(

@@ -12,15 +12,11 @@ from pallas_kernels import Backend
 from pallas_kernels.indexer import best_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rows import Rows, Slots
 from pallas_kernels.sparse import gather_gpu, records, records_gpu, reference, scores_gpu, update_gpu
 from pallas_kernels.sparse.operands import Caches, Inputs, Updated
 from pallas_kernels.sparse.records import Pair
-
-__all__ = [
-    "Caches", "Inputs", "Updated", "attend_blocks", "score_blocks", "select_blocks", "stage_blocks", "store_rows",
-    "update_blocks",
-]  # fmt: skip
 
 
 @operation("frequencies", "epsilon")
@@ -33,7 +29,7 @@ def update_blocks(
     slots: Slots = None,
     rope_positions: Int32[Array, "batch earlier_and_tokens axes"] | None = None,  # from `ratio − 1` tokens back
     *,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
     backend: Backend,
 ) -> Updated:

@@ -7,7 +7,7 @@ from pallas_kernels.attention.softmax import NOTHING
 from pallas_kernels.indexer.reference import score_rows
 from pallas_kernels.matmul import Partial
 from pallas_kernels.norm import inverse_rms
-from pallas_kernels.rotary import by_pair
+from pallas_kernels.rotary import Frequencies, by_pair
 from pallas_kernels.rows import Rows, Slots, decode, slot_of, take_slots, write
 from pallas_kernels.sparse.operands import Caches, Inputs, Updated, rope_places
 
@@ -15,7 +15,7 @@ from pallas_kernels.sparse.operands import Caches, Inputs, Updated, rope_places
 TURNS, MIN_TOKENS_AT_ONCE = 256, 8
 
 
-def _rotate_halves(x: Array, positions: Array, frequencies: tuple[float, ...]) -> Array:
+def _rotate_halves(x: Array, positions: Array, frequencies: Frequencies) -> Array:
     angles = by_pair(positions, np.arange(len(frequencies))) * jnp.array(frequencies, jnp.float32)
     angles = jnp.expand_dims(angles, range(2, x.ndim - 1))
     cos, sin = lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # or each head takes them again
@@ -31,7 +31,7 @@ def update_blocks(
     origins: Array | None,
     slots: Slots,
     rope_positions: Array | None,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
 ) -> Updated:
     raw, ratio, size, width = inputs.raw_keys.x.total(), caches.ratio, caches.ring.shape[1], caches.keys.shape[-1]

@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import require_widths, simt
 from pallas_kernels.caches import Normed
 from pallas_kernels.matmul import Partial
+from pallas_kernels.rotary import Frequencies
 from pallas_kernels.rotary.gpu import turn_table
 from pallas_kernels.rows import Slots, slot_of
 from pallas_kernels.rows.gpu import store_runs
@@ -119,7 +120,7 @@ def update_blocks(
     origins: Array | None,
     slots: Slots,
     rope_positions: Array | None,
-    frequencies: tuple[float, ...],
+    frequencies: Frequencies,
     epsilon: float,
 ) -> Updated:
     (batch, tokens, index_width), (_, capacity, _, width) = inputs.raw_keys.x.shape, caches.keys.shape

@@ -50,7 +50,7 @@ def test_answers_that_are_read_in_turn_or_dropped_do_not_disturb_each_other(tiny
 @pytest.mark.parametrize("forced", [False, True])
 def test_a_sweep_goes_back_after_decoding(tiny_engine, any_loop, tokens, forced):
     logits = any_loop(tiny_engine).logits(tokens[:60])
-    for row in Sweep(tiny_engine, tokens, [20, 40], decode=19, teacher_forced=forced):
+    for row in Sweep(tiny_engine, tokens.tolist(), [20, 40], decode=19, teacher_forced=forced):
         np.testing.assert_allclose(row.logits, logits[row.context - 1], atol=1e-4)
         assert (len(row.decoded), len(row.step_seconds), row.prefill_tokens) == (19, 19, 20)
         assert (row.decoded == tokens[row.context :][:19].tolist()) == forced

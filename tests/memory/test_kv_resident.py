@@ -10,8 +10,8 @@ from converters import Ds4jaxError
 from ds4jax.cli.plan import memory_lines
 from ds4jax.experts.link import CudaLink, Link
 from ds4jax.memory.kv_ram import shrunk
-from ds4jax.memory.plan import GIB, state_size
-from ds4jax.models.base import LayerCache
+from ds4jax.memory.plan import GIB
+from ds4jax.models.base import Compute, LayerCache
 from ds4jax.models.qwen.model import Block, QwenFlashNext
 from ds4jax.options import DraftOptions
 from ds4jax.runtime.runner import ModelRunner
@@ -147,12 +147,12 @@ def test_the_plan_counts_what_is_allocated(engine):
 def test_the_plan_gives_experts_the_gpu_memory_and_takes_their_ram():
     keys = KEYS | {"attention.recurrent_layers": [False] * 12, "attention.compress_ratios": [4] * 12}
     keys |= {"attention.key_length": 256, "ple.layers": []}
-    whole = QwenFlashNext.footprint(keys, batch=1, context=2**18, dtype="bfloat16", kv="int8")
+    whole = QwenFlashNext.footprint(keys, Compute("reference", "bfloat16", "int8"), 1, 2**18)
     options = {"context": 2**18, "prefill_chunk": 512, "device_bytes": 16 * GIB}
     before, after = (plan_for(FLASH, lambda _, x=x: x, **options) for x in (whole, shrunk(whole, 2**15)))
     layer_bytes = 2**18 * 1088
     assert after.kv_ram_bytes == 12 * layer_bytes and after.scratch_bytes - before.scratch_bytes == layer_bytes
-    assert state_size(whole) - after.state_bytes == 12 * (layer_bytes * 7 // 8 - 4 * (2**13 + 2))
+    assert whole.state_bytes - after.state_bytes == 12 * (layer_bytes * 7 // 8 - 4 * (2**13 + 2))
     assert after.pool_bytes - before.pool_bytes == pytest.approx(9.5 * layer_bytes, 0.01)
     assert before.host_bytes - after.host_bytes == pytest.approx(0.75 * after.kv_ram_bytes, 0.01)
     with pytest.raises(Ds4jaxError, match=r"keeps 28.7 GiB of keys and values in RAM, but only 25.4 GiB .* parallel$"):

@@ -6,6 +6,7 @@ import pytest
 import ds4jax
 from converters import open_model
 from ds4jax.models import ARCHITECTURES
+from ds4jax.models.base import Compute
 from tests.model_files import write_deepseek, write_granite
 
 
@@ -43,7 +44,7 @@ def test_deepseeks_growing_rows_take_34_bytes_for_32_values(tmp_path):
     files = open_model(write_deepseek(tmp_path / "model.gguf", layers=3, hash_layers=2, lead_ratio=128, experts=6))
     files.close()
     floats, int8 = (
-        ARCHITECTURES["deepseek4"].footprint(files.config, batch=2, context=1000, dtype="bfloat16", kv=kv).state
+        ARCHITECTURES["deepseek4"].footprint(files.config, Compute("reference", "bfloat16", kv), 2, 1000).state
         for kv in (None, "int8")
     )
     for before, after in zip(floats, int8, strict=True):

@@ -80,8 +80,9 @@ class Toy(Model):
         self.blocks = nnx.List(Block(owner == layer) for layer, owner in enumerate(OWNERS))
 
     @staticmethod
-    def footprint(keys, *, batch, context, dtype, kv=None):
-        rows, x = jax.ShapeDtypeStruct((batch, context, EMBED), dtype), jax.ShapeDtypeStruct((EMBED,), jnp.float32)
+    def footprint(keys, compute, batch, context):
+        rows = jax.ShapeDtypeStruct((batch, context, EMBED), compute.dtype)
+        x = jax.ShapeDtypeStruct((EMBED,), jnp.float32)
         caches = tuple(LayerCache((), rows if owner == layer else ()) for layer, owner in enumerate(OWNERS))
         return Footprint(caches, carry=Carry(x, {"depth": jax.ShapeDtypeStruct((), jnp.int32), "sum": x}))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ds4jax
-from ds4jax.messages import IN_RAM, ON_DEVICE, ON_DISK, Busy, CacheOptions, Finished, Progress, Request, Token
+from ds4jax.messages import IN_RAM, ON_DEVICE, ON_DISK, CacheOptions, Finished, Progress, Request, Token
 from ds4jax.options import DraftOptions, SamplingParams
 from ds4jax.runtime.decoder import Decoder
 from ds4jax.runtime.drafters.pacing import Costs
@@ -34,12 +34,12 @@ def start(engine, tmp_path):
     """Starts a scheduler, in place of any before it."""
     with contextlib.ExitStack() as stack:
 
-        def start(engine=engine, queue=4, folder=None, spec=0, **options):
+        def start(engine=engine, folder=None, spec=0, **options):
             stack.close()
             runner = ModelRunner(engine.loaded, engine.loaded.plan.parallel, DraftOptions(spec, 0))
             grammars = types.SimpleNamespace(ends=engine.tokenizer.stops, trie=None, start=Thirds)
             cache = CacheOptions(1 << 30, folder and str(folder), 1 << 30)
-            scheduler = SchedulerThread(runner, grammars, queue=queue, cache=cache, **options)
+            scheduler = SchedulerThread(runner, grammars, cache=cache, **options)
             return stack.enter_context(contextlib.closing(scheduler))
 
         yield start
@@ -231,11 +231,9 @@ def test_a_long_prefill_freezes_neither_an_answer_nor_a_short_prompt(engine, sta
     assert "answer" in order[chunks[3] : chunks[4]] and "short" not in order[chunks[10] :]
 
 
-def test_the_queue_is_bounded_and_a_cancelled_request_gives_up_its_place(start):
-    with held(scheduler := start(queue=1)):
+def test_requests_wait_for_a_slot_and_one_that_is_cancelled_meanwhile_never_runs(start):
+    with held(scheduler := start()):
         clients = [Client(scheduler, [5], 3) for _ in range(8)]
-        with pytest.raises(Busy):
-            Client(scheduler, [5])
         clients[0].cancel()
         clients.append(Client(scheduler, [5], 3))
     assert [client.end.reason for client in clients] == ["cancelled"] + ["length"] * 8

@@ -337,7 +337,7 @@ def test_every_api_gives_a_real_engines_answer(tiny_engine, openai, anthropic):
     want = "".join(tiny_engine.generate(USER, max_tokens=9, temperature=0))
     greedy = {"model": "m", "extra_body": {"temperature": 0}}
     words = tiny_engine.tokenizer, tiny_engine.chat
-    backend = SchedulerThread(ModelRunner(tiny_engine.loaded), Grammars(words[0], words[1].calls), queue=4)
+    backend = SchedulerThread(ModelRunner(tiny_engine.loaded), Grammars(words[0], words[1].calls))
     with (
         contextlib.closing(Service(backend, *words)) as replies,
         contextlib.closing(Server((replies, backend))) as server,

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from ds4jax.models.base import MAX_ROLLBACK, Batch, Compute, LayerCache, Weights
@@ -23,13 +22,13 @@ def _compressor_widths(c: Config, ratio: int) -> dict[str, int]:
     return {"attn_compressor": c.head_width, **indexer} if ratio else {}
 
 
-def cache_shapes(c: Config, ratio: int, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike) -> LayerCache:
+def cache_shapes(c: Config, ratio: int, batch: int, context: int, compute: Compute) -> LayerCache:
     """A compressor has a ring of the latest tokens' values and scores, as far back as a row reaches; and its rows."""
-    cache = LayerCache({"window": jax.ShapeDtypeStruct((batch, c.window + SLACK, c.head_width), dtype)}, {})
+    cache = LayerCache({"window": jax.ShapeDtypeStruct((batch, c.window + SLACK, c.head_width), compute.dtype)}, {})
     groups = 2 if ratio == INDEXED_RATIO else 1
     for name, width in _compressor_widths(c, ratio).items():
         cache.recurrent[name] = jax.ShapeDtypeStruct((batch, groups * ratio + SLACK, 2 * groups * width), jnp.float32)
-        cache.kv[name] = row_shapes(batch, max(1, context // ratio), width, dtype=kv)
+        cache.kv[name] = row_shapes(batch, max(1, context // ratio), width, dtype=compute.kv or compute.dtype)
     return cache
 
 

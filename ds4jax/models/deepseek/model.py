@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from ds4jax.models.base import Batch, Compute, Experts, Footprint, LayerCache, Model, Routes, Weights, read_config
@@ -86,9 +85,7 @@ class DeepSeekV4(Model):
         self.head = Head(weights, Linear(weights, compute, "output"), config, compute)
 
     @staticmethod
-    def footprint(
-        keys: Mapping[str, Any], *, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike | None = None
-    ) -> Footprint:
+    def footprint(keys: Mapping[str, Any], compute: Compute, batch: int, context: int) -> Footprint:
         c = read_config(Config, keys)
-        caches = tuple(cache_shapes(c, ratio, batch, context, dtype, kv or dtype) for ratio in c.ratios)
+        caches = tuple(cache_shapes(c, ratio, batch, context, compute) for ratio in c.ratios)
         return Footprint(caches, carry=jax.ShapeDtypeStruct((c.streams, c.embed), jnp.float32))

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from ds4jax.models.base import Batch, Compute, Experts, Footprint, LayerCache, Model, Routes, Weights, key, read_config
 from ds4jax.models.granite.attention import SPAN, attend
-from ds4jax.models.layers import Embedder, Hidden, Linear, RMSNorm, best
+from ds4jax.models.layers import Embedder, FusedLinear, Hidden, Linear, RMSNorm
 from pallas_kernels.rotary import rotate
+from pallas_kernels.router import route_by_softmax
 from pallas_kernels.rows import row_shapes, write
 
 
@@ -42,7 +42,7 @@ class Block(nnx.Module):
         self.inputs = Linear(weights, compute, *(f"{name}.attn_{part}" for part in "qkv"))
         self.output = Linear(weights, compute, f"{name}.attn_output")
         self.moe_norm = RMSNorm(weights, f"{name}.ffn_norm", config.epsilon)
-        self.router = Linear(weights, compute, f"{name}.ffn_gate_inp")
+        self.router = FusedLinear(weights, compute, f"{name}.ffn_gate_inp")
 
     @jax.named_scope("attention")
     def attention(self, x: Hidden, cache: LayerCache, batch: Batch) -> tuple[Hidden, LayerCache]:
@@ -58,9 +58,7 @@ class Block(nnx.Module):
 
     @jax.named_scope("router")
     def route(self, x: Hidden, tokens: Int32[Array, "batch tokens"]) -> Routes:
-        scores = self.router(x)
-        chosen = best(scores, self.config.active)
-        return Routes(chosen, jax.nn.softmax(jnp.take_along_axis(scores, chosen, axis=-1)))
+        return Routes(*route_by_softmax(self.router(x), active=self.config.active, backend=self.router.compute.backend))
 
     def __call__(self, carry: Hidden, cache: LayerCache, batch: Batch, experts: Experts) -> tuple[Hidden, LayerCache]:
         y, cache = self.attention(self.attention_norm(carry), cache, batch)
@@ -87,11 +85,8 @@ class GraniteMoe(Model):
         self.head = Head(weights, Linear(weights, compute, "output") if "output" in weights else table, config)
 
     @staticmethod
-    def footprint(
-        keys: Mapping[str, Any], *, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike | None = None
-    ) -> Footprint:
+    def footprint(keys: Mapping[str, Any], compute: Compute, batch: int, context: int) -> Footprint:
         c = read_config(Config, keys)
-        cache = row_shapes(batch, math.ceil(context / SPAN) * SPAN, c.key_heads, c.head_width, dtype=kv or dtype)
-        return Footprint(
-            (LayerCache((), (cache, cache)),) * c.layers, carry=jax.ShapeDtypeStruct((c.embed,), jnp.float32)
-        )
+        rows, carry = math.ceil(context / SPAN) * SPAN, jax.ShapeDtypeStruct((c.embed,), jnp.float32)
+        cache = row_shapes(batch, rows, c.key_heads, c.head_width, dtype=compute.kv or compute.dtype)
+        return Footprint((LayerCache((), (cache, cache)),) * c.layers, carry=carry)

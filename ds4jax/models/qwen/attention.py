@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
 from ds4jax.models.base import Batch, Compute, LayerCache, Weights
 from ds4jax.models.layers import FusedLinear, Hidden, Linear, MergedLinear, Projected
@@ -17,12 +16,12 @@ from pallas_kernels.sparse import Caches, Inputs, Updated, attend_blocks, select
 from pallas_kernels.sparse.ram import InRam, attend_in_ram
 
 
-def cache_shapes(c: Config, ratio: int, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike) -> LayerCache:
+def cache_shapes(c: Config, ratio: int, batch: int, context: int, compute: Compute) -> LayerCache:
     """The blocks' keys are a thirtieth of the whole, and decide a top-k choice: they are never cut to 8 bits."""
     blocks = math.ceil(context / ratio)
-    cache = row_shapes(batch, blocks * ratio, c.key_heads, c.head_width, dtype=kv)
+    cache = row_shapes(batch, blocks * ratio, c.key_heads, c.head_width, dtype=compute.kv or compute.dtype)
     ring = jax.ShapeDtypeStruct((batch, ratio + SLACK, c.index_width), jnp.float32)
-    return LayerCache(ring, (cache, cache, row_shapes(batch, blocks, c.index_width, dtype=dtype)))
+    return LayerCache(ring, (cache, cache, row_shapes(batch, blocks, c.index_width, dtype=compute.dtype)))
 
 
 class Attention(nnx.Module):

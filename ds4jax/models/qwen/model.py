@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from ds4jax.models import base
@@ -71,16 +70,14 @@ class QwenFlashNext(Model):
                 block.ngrams.prefetch(tokens, following)
 
     @staticmethod
-    def footprint(
-        keys: Mapping[str, Any], *, batch: int, context: int, dtype: DTypeLike, kv: DTypeLike | None = None
-    ) -> Footprint:
+    def footprint(keys: Mapping[str, Any], compute: Compute, batch: int, context: int) -> Footprint:
         c = read_config(Config, keys)
 
         def layer_shapes(layer: int) -> LayerCache:
             recurrent, rows = (
                 delta_net.cache_shapes(c, batch)
                 if c.recurrent[layer]
-                else attention.cache_shapes(c, c.ratios[layer], batch, context, dtype, kv or dtype)
+                else attention.cache_shapes(c, c.ratios[layer], batch, context, compute)
             )
             return LayerCache((recurrent, ngrams.cache_shapes(c, batch) if layer in c.ngram_layers else ()), rows)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from converters import ModelFiles
 from ds4jax.experts.loading import PoolPlan, resident_pool
 from ds4jax.experts.pool import Pool
-from ds4jax.memory.plan import DraftBytes, dense_size, state_size
+from ds4jax.memory.plan import DraftBytes, dense_size
 from ds4jax.models import DRAFT_HEADS
 from ds4jax.models.base import Batch, Compute, Footprint, LayerCache, Model
 from ds4jax.runtime import programs, steps
@@ -30,7 +30,7 @@ def head_bytes(
     rows, words = main.tensors["output"].packed_shape
     weights = dense_size(files) + files.config["expert_count"] * files.expert_layouts[0].record_bytes
     own_output = 4 * words * vocab if vocab and vocab < rows else 0
-    return DraftBytes(weights + own_output, state_size(footprint_of(files, compute, 1, context)))
+    return DraftBytes(weights + own_output, footprint_of(files, compute, 1, context).state_bytes)
 
 
 @jax.tree_util.register_dataclass

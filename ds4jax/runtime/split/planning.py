@@ -12,17 +12,7 @@ import jax
 from converters import Ds4jaxError, ModelFiles
 from converters.model import TensorInfo
 from ds4jax.memory import machine
-from ds4jax.memory.plan import (
-    SLACK_BYTES,
-    DraftBytes,
-    Plan,
-    Room,
-    StagePlan,
-    dense_size,
-    host_budget_of,
-    make_plan,
-    state_size,
-)
+from ds4jax.memory.plan import SLACK_BYTES, DraftBytes, Plan, Room, StagePlan, dense_size, host_budget_of, make_plan
 from ds4jax.models.base import Footprint
 from ds4jax.options import LoadOptions
 from ds4jax.runtime.split.peers import Peers
@@ -82,7 +72,7 @@ class Planner:
         def fixed_bytes(layer: int) -> int:
             own = range(layer, layer + 1)
             draft_bytes = sum(self._draft) * (own.stop == self._count)
-            return dense_size(self._share(own)) + state_size(self._footprint(own, context)) + draft_bytes
+            return dense_size(self._share(own)) + self._footprint(own, context).state_bytes + draft_bytes
 
         fixed = [fixed_bytes(layer) for layer in range(self._count)]
         records = [layout.record_bytes for layout in self._files.expert_layouts]

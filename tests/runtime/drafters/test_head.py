@@ -63,7 +63,7 @@ def reference(engine, model_file, draft_file):
         0,
         engine.loaded.compute,
     )
-    shapes = engine.model.footprint(files.config, batch=1, context=ROWS, dtype="float32").state[0]
+    shapes = engine.model.footprint(files.config, engine.loaded.compute, 1, ROWS).state[0]
     files.close(), main.close()
 
     def experts(x, routes, limit):
