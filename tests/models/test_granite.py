@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import ds4jax
 from ds4jax.text import read_text
-from tests.serving import Server
+from tests.serving import Server, until
 
 FOLDER = Path(__file__).parents[1] / "reference"
 REFERENCE = json.loads((FOLDER / "granite.json").read_text("utf-8"))
@@ -37,8 +38,36 @@ def test_greedy_tokens(engine, chat):
     assert (answer.prompt_tokens, answer.tokens) == (chat["prompt_ids"], chat["greedy_ids"])
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = "--ctx", 512, "--prefill-chunk", 32, "--parallel", 2, "--spec", 4
+    with contextlib.closing(Server(REFERENCE["model"], tmp_path_factory.mktemp("server"), *flags)) as server:
+        server.wait()
+        yield server
+
+
 @pytest.mark.slow
-def test_a_tool_round_trip_through_the_server(tmp_path):
+def test_drafts_and_a_schema_in_one_served_batch(server):
+    def ask(text, **fields):
+        body = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 48} | fields
+        with server.ask("/v1/chat/completions", body) as response:
+            reply = json.load(response)
+        assert reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] >= 5
+        return reply["choices"][0]["message"]["content"]
+
+    line = "The quick brown fox jumps over the lazy dog, and then runs far away into the dark green forest."
+    schema = {"type": "object", "properties": {"sentence": {"type": "string"}}, "required": ["sentence"]}
+    form = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema | {"additionalProperties": False}}}
+    with ThreadPoolExecutor(2) as pool:
+        free = pool.submit(ask, f"Repeat this sentence exactly: {line}")
+        held = pool.submit(ask, f"Put this sentence into JSON, unchanged: {line}", response_format=form)
+        until(lambda: server.get("/status")[1]["running"] == 2 or free.done() or held.done())
+        assert not (free.done() or held.done())
+    assert line in free.result() and json.loads(held.result()) == {"sentence": line}
+
+
+@pytest.mark.slow
+def test_a_tool_round_trip_through_the_server(server):
     def ask():
         with server.ask("/v1/chat/completions", {"messages": messages, "tools": tools, "temperature": 0}) as response:
             reply = json.load(response)
@@ -48,12 +77,9 @@ def test_a_tool_round_trip_through_the_server(tmp_path):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema}}]
     messages = [{"role": "system", "content": "Use tools."}, {"role": "user", "content": "Weather in Oslo?"}]
-    flags = "--ctx", 512, "--prefill-chunk", 32, "--parallel", 1
-    with contextlib.closing(Server(REFERENCE["model"], tmp_path, *flags)) as server:
-        server.wait()
-        first, (call,) = ask(), messages[-1]["tool_calls"]
-        messages.append({"role": "tool", "tool_call_id": call["id"], "content": '{"temperature": "17 C"}'})
-        second = ask()
+    first, (call,) = ask(), messages[-1]["tool_calls"]
+    messages.append({"role": "tool", "tool_call_id": call["id"], "content": '{"temperature": "17 C"}'})
+    second = ask()
 
     assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("get_weather", {"city": "Oslo"})
     assert "17" in messages[-1]["content"]

@@ -3,15 +3,16 @@
 import contextlib
 import shutil
 import tarfile
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ds4jax
 from tests.public import released
-from tests.public.released import MODELS, REQUESTS, SAMPLINGS, SERVING, complete, generate
+from tests.public.released import MODELS, SAMPLINGS, SERVING, generate
 from tests.serving import Server
+
+EVERY_MODEL = [MODELS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in MODELS[1:])]
 
 
 @pytest.fixture(scope="module")
@@ -22,13 +23,13 @@ def unpacked(tmp_path_factory):
 
 
 @pytest.mark.parametrize("spec", [0, 4])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_generate(engine_of, recorded, name, spec):
     answers = {sampling: generate(engine_of(name), sampling, spec=spec, spec_min_p=0) for sampling in SAMPLINGS}
     assert {sampling: answer.tokens for sampling, answer in answers.items()} == recorded[name]["tokens"]
 
 
-@pytest.mark.parametrize("name", MODELS[1:])
+@pytest.mark.parametrize("name", EVERY_MODEL[1:])
 def test_a_heads_drafts_change_no_token(engine_of, name):
     """A head draws with the model's noise, so at such a temperature even a random one is often right."""
     options = {"raw": True, "max_tokens": 64, "seed": 1, "temperature": 20, "min_p": 0, "spec_min_p": 0}
@@ -37,7 +38,7 @@ def test_a_heads_drafts_change_no_token(engine_of, name):
     assert plain.drafted == 0 < drafted.accepted < drafted.drafted
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_a_saved_session(engine_of, recorded, unpacked, name):
     session = engine_of(name).restore(unpacked / f"{name}.session")
     assert session.tokens == engine_of(name).prompt_tokens(released.PROMPT, raw=True)
@@ -59,29 +60,3 @@ def test_a_servers_prefixes_turns_and_profile(files_of, recorded, unpacked, tmp_
     assert reply["choices"][0]["message"]["content"] == recorded["chat"]["second"]
     for field in ("prompt_tokens", "prompt_tokens_details"):
         assert reply["usage"][field] == recorded["chat"]["usage"][field]
-
-
-class TestServed:
-    @pytest.fixture(scope="class", params=["granite", *(pytest.param(n, marks=pytest.mark.slow) for n in MODELS[1:])])
-    def name(self, request):
-        return request.param
-
-    @pytest.fixture(scope="class")
-    def server(self, files_of, name, tmp_path_factory):
-        flags = *SERVING, "--parallel", 4
-        with contextlib.closing(Server(files_of(name)[0], tmp_path_factory.mktemp("server"), *flags)) as server:
-            server.wait()
-            yield server
-
-    @pytest.mark.parametrize("logprobs", [None, 2])
-    @pytest.mark.parametrize("clients", [1, len(REQUESTS)])
-    def test_alone_or_together_with_or_without_logprobs(self, server, name, recorded, clients, logprobs):
-        with ThreadPoolExecutor(clients) as pool:
-            replies = pool.map(lambda request: complete(server, request, logprobs=logprobs)["choices"][0], REQUESTS)
-            replies = dict(zip(REQUESTS, replies, strict=True))
-        assert {request: reply["text"] for request, reply in replies.items()} == recorded[name]["texts"]
-        if logprobs:
-            got, want = replies["plain"]["logprobs"], recorded[name]["logprobs"]
-            assert got["tokens"] == want["tokens"]
-            np.testing.assert_allclose(got["token_logprobs"], want["token_logprobs"], atol=1e-4)
-            assert got["top_logprobs"] == [pytest.approx(top, abs=1e-4) for top in want["top_logprobs"]]

@@ -74,6 +74,13 @@ def rig(tmp_path, monkeypatch):
         yield rig
 
 
+def test_a_path_that_is_not_utf_8_reaches_the_worker(rig):
+    rig.folder /= os.fsdecode(b"caf\xe9")
+    rig.folder.mkdir()
+    (rig.folder / "model").write_text("weights")
+    assert rig.start()([GOOD], 3).is_whole
+
+
 @pytest.mark.slow
 def test_twenty_kills_from_outside_cost_no_client_a_token(rig, monkeypatch):
     monkeypatch.setattr(reports, "MAX_REPORTS", 3)
