@@ -1,6 +1,7 @@
 """The messages between front and worker, and the socket that carries them."""
 
 import contextlib
+import json
 import os
 import queue
 import socket
@@ -8,6 +9,8 @@ import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
+
+import msgspec
 
 from converters import Vocabulary
 from ds4jax.messages import CacheOptions, Message, Report, Request, Status
@@ -105,14 +108,15 @@ class Channel:
             on_failure.callback(self._socket.shutdown, socket.SHUT_RDWR)  # so that both readers see it
             while None not in batch:
                 batch = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
-                connection.send([letter for letter in batch if letter])
+                # msgspec's own encoders refuse a path that is not UTF-8.
+                connection.send_bytes(json.dumps(msgspec.to_builtins([*filter(None, batch)])).encode())
             on_failure.pop_all()
 
     def _read(self, connection: Connection) -> None:
         try:
             with contextlib.suppress(OSError, EOFError), connection:
                 while True:
-                    for letter in connection.recv():
+                    for letter in msgspec.convert(json.loads(connection.recv_bytes()), list[Letter], str_keys=True):
                         self._receive(letter)
         finally:
             self._receive(None)

@@ -78,7 +78,7 @@ def test_a_path_that_is_not_utf_8_reaches_the_worker(rig):
     rig.folder /= os.fsdecode(b"caf\xe9")
     rig.folder.mkdir()
     (rig.folder / "model").write_text("weights")
-    assert rig.start()([GOOD], 3).is_whole
+    assert rig.start()([GOOD, 0], 3).is_whole
 
 
 @pytest.mark.slow
@@ -210,7 +210,7 @@ def test_errors_in_the_first_load_and_in_closing_are_raised(rig):
 
 def test_a_load_that_cannot_be_sent_is_an_error_and_no_hang(rig, monkeypatch):
     monkeypatch.setattr("threading.excepthook", lambda _: None)
-    backend = supervisor.Supervisor(Load("\udce9", {}), lambda *_: None, queue_size=0, stall_seconds=0)
+    backend = supervisor.Supervisor(Load("model", {"device": object()}), lambda *_: None, queue_size=0, stall_seconds=0)
     backend.ended.result(20)
     with pytest.raises(Ds4jaxError, match="could not start"):
         backend.close()
