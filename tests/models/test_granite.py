@@ -59,7 +59,7 @@ def test_drafts_and_a_schema_in_one_served_batch(server):
     schema = {"type": "object", "properties": {"sentence": {"type": "string"}}, "required": ["sentence"]}
     form = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema | {"additionalProperties": False}}}
     with ThreadPoolExecutor(2) as pool:
-        free = pool.submit(ask, f"Repeat this sentence exactly: {line}")
+        free = pool.submit(ask, f"Correct the spelling, and change nothing else: {line.replace('quick', 'qiuck')}")
         held = pool.submit(ask, f"Put this sentence into JSON, unchanged: {line}", response_format=form)
         until(lambda: server.get("/status")[1]["running"] == 2 or free.done() or held.done())
         assert not (free.done() or held.done())

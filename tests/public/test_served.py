@@ -42,8 +42,9 @@ def test_alone_or_together_with_or_without_logprobs(server, name, recorded, clie
 
 
 def test_a_schema_that_allows_the_tokens_changes_none_while_drafts_are_accepted(server, name, engine_of):
-    """The bias leaves only two digits, so that any drafter is often right."""
-    digits = {engine_of(name).tokenizer.encode(digit)[0]: 100 for digit in "37"}
+    """The bias leaves only two digits, and one is rare, so that any drafter is right often enough to be used."""
+    biases = {"3": 100, "7": 80 if name == "deepseek" else 91}  # its logits are further apart
+    digits = {engine_of(name).tokenizer.encode(digit)[0]: bias for digit, bias in biases.items()}
     integer = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "integer"}}}
 
     def ask(fields):
