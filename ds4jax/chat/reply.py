@@ -64,9 +64,12 @@ class Reply:
     def _finish(self, ended: Finished) -> Finish:
         drafts = ended.accepted, ended.drafted - ended.accepted
         usage = Usage(self._prompt_tokens, self._cached_tokens, len(self._tokens), self._reasoning_tokens, *drafts)
-        finish = Finish(ended.reason, usage, ended.timings, error=ended.error)
+        calls, notes = self._reader.calls, self._reader.warnings
+        finish = Finish(ended.reason, usage, ended.timings, None, ended.error, calls.broken, notes)
         if self._error:
             return finish._replace(reason="failed", error=ended.error or self._error)
+        if calls.left_open and (ended.reason == "stop" or self._reader.stops.stopped):
+            return finish._replace(reason="length")  # which tells a client not to run it
         if self._reader.stops.stopped:
-            return Finish("stop", usage, ended.timings, self._reader.stops.found)
-        return finish._replace(reason="calls") if ended.reason == "stop" and self._reader.calls else finish
+            return finish._replace(reason="stop", stop_string=self._reader.stops.found, error="")
+        return finish._replace(reason="calls") if ended.reason == "stop" and calls.delivered else finish

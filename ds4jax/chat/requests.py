@@ -1,7 +1,7 @@
 """A request and its reply, in the terms that every API shares."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from converters import Ds4jaxError
@@ -10,7 +10,8 @@ from ds4jax.messages import MAX_TOP_LOGPROBS, Timings
 from ds4jax.options import SamplingParams
 from ds4jax.text import StopStrings
 from ds4jax.text.messages import Conversation, parse_messages, parse_tools
-from ds4jax.text.values import listed
+from ds4jax.text.schemas import is_described
+from ds4jax.text.values import checked_json, listed
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256
 
@@ -25,27 +26,34 @@ class TooLong(Ds4jaxError):
 class ChatRequest:
     """Its fields have their types, but their values come straight from clients.
 
-    A message is as in OpenAI's chat API, with `content` a string: `role` (system, developer, user, assistant or
-    tool); for an assistant, maybe `reasoning_content` and `tool_calls`; and for a tool, `tool_call_id`.
+    A message is as in OpenAI's chat API, with `content` a string: `role` (one of `ROLES`); for an assistant, maybe
+    `reasoning_content` and `tool_calls`; and for a tool, `tool_call_id`.
+
+    A tool has a `name`, and maybe `description` and `parameters`. The arguments of a `strict` one are enforced. A
+    `deferred` one is left out of the prompt's list, since a message describes it.
     """
 
     messages: Sequence[Mapping[str, Any]] = ()
     raw: str | Sequence[int] | None = None  # in place of messages: text or ids to continue, with no chat format
-    tools: Sequence[Mapping[str, Any]] = ()  # each has a `name`, and maybe `description` and `parameters`
+    tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None  # with "required": the one tool to call
     parallel_calls: bool = True
+    streamed_tools: Collection[str] = frozenset()  # a long call of one of these is sent as it comes
     schema: Mapping[str, Any] | None = None  # a JSON schema that the answer must follow
     thinking: bool = True
     effort: Literal["low", "high", "max"] = "low"
     thinking_budget: int | None = None
     max_tokens: int | None = None  # may lie beyond the context
     stop: Sequence[str] = ()  # looked for in the answer, not in reasoning or calls
+    stop_tokens: Sequence[int] = ()
+    ignore_eos: bool = False
     filters: SamplingParams = dataclasses.field(default_factory=SamplingParams)
     seed: int | None = None
     top_logprobs: int | None = None  # None asks for no probabilities, and 0 for the drawn token's alone
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)  # by token id, from −100 to 100
     forced_acceptance: float | None = None  # for benchmarks: the chance that a draft counts as right, whatever it is
+    is_abandoned: Callable[[], bool] = dataclasses.field(default=bool, compare=False)  # is asked while it is tokenised
 
     def check(self, vocab: int) -> None:
         """All but the messages and tools, which `conversation` checks."""
@@ -60,6 +68,9 @@ class ChatRequest:
         StopStrings(listed(self.stop, "stop", MAX_STOPS))
         if any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stop):
             raise Ds4jaxError(f"a stop string may have at most {MAX_STOP_CHARACTERS} characters")
+        for token in listed(self.stop_tokens, "stop_token_ids", MAX_STOPS):
+            whole("a token of stop_token_ids", token, 0, vocab - 1)
+        checked_json(self.schema, "the schema")
         if self.tool_choice == "required" and not self.tools:
             raise Ds4jaxError("tool_choice asks for a call, but there are no tools")
         if self.tool_name not in (None, *(tool["name"] for tool in self.tools)):
@@ -72,11 +83,16 @@ class ChatRequest:
     def conversation(self, *, can_think: bool) -> Conversation:
         """A last message of the assistant's is continued, unless it has calls or the answer has a set form."""
         *earlier, last = messages = parse_messages(self.messages)
-        conversation = Conversation(messages, parse_tools(self.tools), self.thinking and can_think, self.effort)
+        tools = [tool for tool, own in zip(parse_tools(self.tools), self.tools, strict=True) if not own.get("deferred")]
+        conversation = Conversation(messages, tools, self.thinking and can_think, self.effort)
         is_free = self.schema is None and self.tool_choice != "required"
         if earlier and last.role == "assistant" and not last.calls and is_free:
-            return conversation._replace(messages=earlier, begun=last.content)
-        return conversation
+            thinking = conversation.thinking or bool(can_think and last.reasoning and not last.content)
+            reasoning = last.reasoning * thinking
+            return conversation._replace(
+                messages=earlier, thinking=thinking, begun=last.content, begun_reasoning=reasoning
+            )
+        return conversation._replace(schema=self.schema if self.schema and is_described(self.schema) else None)
 
 
 class Prefilling(NamedTuple):
@@ -103,11 +119,18 @@ class Text(NamedTuple):
 
 
 class Call(NamedTuple):
-    """It comes when it is whole, so that a broken one never reaches a client."""
-
     id: str
     name: str
     arguments: str  # a JSON object
+    whole: bool = True  # or else that is only its start, and `Arguments` follow
+
+
+class Arguments(NamedTuple):
+    """More of the latest call's. If the call breaks off, they stay unclosed, so that no client can run it."""
+
+    text: str
+    string: str = ""  # what that spells, if it lies inside a string
+    whole: bool = False
 
 
 class Usage(NamedTuple):
@@ -127,6 +150,9 @@ class Finish(NamedTuple):
     timings: Timings
     stop_string: str | None = None
     error: str = ""
+    broken_calls: int = 0
+    warnings: Sequence[str] = ()
 
 
-type Event = Prefilling | Reasoning | Text | Call | Finish
+type Output = Reasoning | Text | Call | Arguments
+type Event = Prefilling | Output | Finish

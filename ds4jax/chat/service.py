@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from converters import Ds4jaxError
-from ds4jax.chat.constraints import constraint_of
+from ds4jax.chat.constraints import rules_of
 from ds4jax.chat.reader import Reader
 from ds4jax.chat.reply import Reply
 from ds4jax.chat.requests import ChatRequest, Event, TooLong
@@ -16,9 +16,9 @@ from ds4jax.text import ChatFormat, Tokenizer
 from ds4jax.text.messages import Conversation
 from ds4jax.text.tokenizer import Part
 
-USUAL_CHARACTERS_A_TOKEN = 8  # Text has about half as many, so a prompt that fits is seldom counted twice.
-SLICE_CHARACTERS = 16_384
 MAX_CHARACTERS = 2**24  # in a prompt
+MAX_TOKENIZED = 2**20  # tokens that a client may ask to see
+BANNED = -100.0  # as a bias
 
 
 class Service:
@@ -29,20 +29,23 @@ class Service:
         self._backend, self._tokenizer, self._chat = backend, tokenizer, chat
         self._turns, self.can_think = Turns(tokenizer, chat, folder), chat.can_think
 
+    @property
+    def context(self) -> int:
+        return self._backend.context
+
     def start(self, request: ChatRequest, *emits: Callable[[Event], None]) -> Cancel:
         """Raises `TooLong`, `Busy` or another `Ds4jaxError`; or queues a reply for each of `emits`, which any thread
         may call. The replies share their prefill, and the seed goes up by one from each to the next.
         """
         (parts, conversation, key), context = self._prompt(request), self._backend.context
-        self._refuse_hopeless(parts, context)
-        prompt, places = self._encode(parts)
+        prompt, places = self._encode(request, parts, 2 * context)
         if (room := context - len(prompt)) < 1:
             raise TooLong(len(prompt), context)
 
         thinking = conversation is not None and conversation.opens_reasoning
-        constraint = constraint_of(request, self._tokenizer, self._chat, thinking=thinking)
+        rules = rules_of(request, self._tokenizer, self._chat, thinking=thinking)
         remember = None if conversation is None else functools.partial(self._turns.remember, conversation, key)
-        readers = (Reader(self._tokenizer, self._chat, request, emit, thinking=thinking) for emit in emits)
+        readers = (Reader(self._tokenizer, self._chat, request, emit, thinking=thinking, rules=rules) for emit in emits)
         replies = [Reply(self._tokenizer, *pair, len(prompt), remember) for pair in zip(readers, emits, strict=True)]
         if request.max_tokens == 0:
             for reply in replies:
@@ -56,8 +59,8 @@ class Service:
             sorted({place for place in places if 0 < place < len(prompt)}),
             request.filters,
             top_logprobs=request.top_logprobs,
-            constraint=constraint,
-            logit_bias=dict(request.logit_bias),
+            constraint=rules.constraint,
+            logit_bias=dict.fromkeys(self._banned(request), BANNED) | dict(request.logit_bias),
             forced_acceptance=request.forced_acceptance,
         )
         seeds = (None if request.seed is None else (request.seed + i) % 2**64 for i in range(len(emits)))
@@ -73,8 +76,19 @@ class Service:
 
     def count_tokens(self, request: ChatRequest) -> int:
         """Of the prompt, even if it is longer than the context."""
-        parts, _, _ = self._prompt(request)
-        return len(self._encode(parts)[0])
+        _check_size(parts := self._prompt(request)[0])
+        return sum(len(ids) for ids, _ in self._slices(request, parts))
+
+    def tokenize(self, request: ChatRequest, *, special: bool) -> list[int]:
+        """The prompt. Without `special`, markers in a raw one are text."""
+        parts = self._prompt(request)[0] if special or not isinstance(request.raw, str) else [request.raw]
+        with contextlib.suppress(TooLong):
+            if len(tokens := self._encode(request, parts, MAX_TOKENIZED)[0]) <= MAX_TOKENIZED:
+                return tokens
+        raise Ds4jaxError(f"the text has more than {MAX_TOKENIZED:,} tokens, which is the limit")
+
+    def spell(self, tokens: Sequence[int]) -> list[bytes]:
+        return [self._tokenizer.spell(token, special=True) for token in tokens]
 
     def close(self) -> None:
         """Closes the backend, whose last reports come here, and then writes what is still to be remembered."""
@@ -84,24 +98,47 @@ class Service:
     def _prompt(self, request: ChatRequest) -> tuple[Sequence[Part], Conversation | None, bytes]:
         request.check(self._tokenizer.size)
         if request.raw is not None:
-            return [request.raw] if isinstance(request.raw, str) else request.raw, None, b""
+            is_text = isinstance(request.raw, str)
+            return self._tokenizer.split_added(str(request.raw)) if is_text else request.raw, None, b""
         conversation, key = self._turns.recall(request.conversation(can_think=self.can_think))
-        return self._chat.parts(conversation), conversation, key
+        parts = [self._tokenizer.spellable(x) if isinstance(x, str) else x for x in self._chat.parts(conversation)]
+        return parts, conversation, key
 
-    def _encode(self, parts: Sequence[Part]) -> tuple[list[int], list[int]]:
-        if (characters := sum(len(part) for part in parts if isinstance(part, str))) > MAX_CHARACTERS:
-            raise Ds4jaxError(f"the prompt has {characters:,} characters, and the limit is {MAX_CHARACTERS:,}")
-        return self._tokenizer.encode_with_places(parts)
+    def _banned(self, request: ChatRequest) -> list[int]:
+        """A marker that follows a lead is not: the model would go on with markup that nothing could recognise."""
+        calls, banned = self._chat.calls, [*self._tokenizer.stops] * request.ignore_eos
+        forbids = request.tools and request.tool_choice == "none" and not calls.lead
+        return (
+            [*banned, self._tokenizer.added[calls.marker]]
+            if forbids and calls.marker in self._tokenizer.added
+            else banned
+        )
 
-    def _refuse_hopeless(self, parts: Sequence[Part], context: int) -> None:
-        """Counts a very long prompt until it has filled the context twice, and then estimates its length."""
-        texts = [part for part in parts if isinstance(part, str)]
-        if (characters := sum(map(len, texts))) <= max(USUAL_CHARACTERS_A_TOKEN * context, SLICE_CHARACTERS):
-            return
-        tokens = counted = 0
-        for text in texts:
-            for start in range(0, len(text), SLICE_CHARACTERS):
-                piece = text[start : start + SLICE_CHARACTERS]
-                tokens, counted = tokens + len(self._tokenizer.encode(piece)), counted + len(piece)
-                if tokens > 2 * context:
-                    raise TooLong(tokens * characters // counted, context)
+    def _slices(self, request: ChatRequest, parts: Sequence[Part]) -> Iterator[tuple[list[int], list[int]]]:
+        for own in self._tokenizer.encode_slices(parts):
+            if request.is_abandoned():
+                raise Ds4jaxError("the client has left")
+            yield own
+
+    def _encode(self, request: ChatRequest, parts: Sequence[Part], most: int) -> tuple[list[int], list[int]]:
+        """Past `most` tokens, the length of the rest is estimated for `TooLong`."""
+        prompt, places = list[int](), list[int]()
+        for ids, own in self._slices(request, parts):
+            if len(prompt) > most:
+                read = len(self._tokenizer.decode(prompt, special=True))
+                raise TooLong(
+                    max(len(prompt) + len(ids), len(prompt) * _characters(parts) // read), self._backend.context
+                )
+            places += [len(prompt) + place for place in own]
+            prompt += ids
+        _check_size(parts)
+        return prompt, places
+
+
+def _check_size(parts: Sequence[Part]) -> None:
+    if (characters := _characters(parts)) > MAX_CHARACTERS:
+        raise Ds4jaxError(f"the prompt has {characters:,} characters, and the limit is {MAX_CHARACTERS:,}")
+
+
+def _characters(parts: Sequence[Part]) -> int:
+    return sum(len(part) for part in parts if isinstance(part, str))

@@ -38,7 +38,8 @@ class Turns:
 
     def remember(self, conversation: Conversation, key: bytes, turn: Message, tokens: list[int]) -> None:
         """Returns at once. Takes a turn that answers the conversation, and all of whose added tokens are markup."""
-        if tokens and not conversation.begun and conversation.thinking == conversation.keeps_reasoning:
+        is_begun = conversation.begun or conversation.begun_reasoning
+        if tokens and not is_begun and conversation.thinking == conversation.keeps_reasoning:
             with contextlib.suppress(RuntimeError):  # A reply may end after `close`.
                 self._worker.submit(self._write, key, turn, tokens, conversation.keeps_reasoning)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import llguidance
 
 TAIL_BYTES = 64  # more than any markup that is looked back for
+ANY_TEXT = " \t~\t "  # only a free value takes this
 
 
 class Grammar:
@@ -63,6 +64,11 @@ class Grammar:
         elif self._matcher is not None:
             self._matcher.consume_tokens(tokens := self._follow(token))
             self.matched += len(tokens)
+            if tokens and self._in_calls and (raw := self._calls.raw_value) and raw[0] in self._tail:
+                # The matcher must not be left inside a character, nor in a value that a strict tool narrows.
+                probe = self._tokenizer.encode(ANY_TEXT)
+                is_free = self._tail[-1:].isascii() and self._matcher.validate_tokens(probe) == len(probe)
+                self._free_until = raw[1] if is_free else None
 
     def _follow(self, token: int) -> list[int]:
         """Returns what the matcher is to be given."""
@@ -72,12 +78,13 @@ class Grammar:
         spelling = self._tokenizer.spell(token, special=False)
         self._tail = self._tail[-TAIL_BYTES:] + spelling
         if self._free_until is not None:
-            return []
+            _, found, rest = self._tail.rpartition(plain := (self._calls.plain_marker or "\0").encode())
+            if not (self._calls.plain_marker and found and b'[{"'.startswith(rest)):
+                return []
+            self._free_until = None
+            return self._tokenizer.encode((plain + rest).decode())
         if token == self._marker:
             self._in_calls, self._tail = True, b""
-        elif self._in_calls and self._calls.raw_value and self._calls.raw_value[0] in self._tail:
-            # The matcher must not be left inside a character.
-            self._free_until = self._calls.raw_value[1] if spelling[-1:].isascii() else None
         return [*lead, token]
 
 

@@ -6,6 +6,7 @@ import functools
 import time
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -13,7 +14,7 @@ from aiohttp.typedefs import Handler
 from converters import Ds4jaxError
 from ds4jax.chat.service import Service
 from ds4jax.messages import Backend
-from ds4jax.server import guards
+from ds4jax.server import guards, tokens
 from ds4jax.server.chat import Chat
 from ds4jax.server.completions import Completions
 from ds4jax.server.driver import Driver, hang_up
@@ -21,6 +22,7 @@ from ds4jax.server.errors import ApiError, Json, as_api_error
 from ds4jax.server.exchange import Exchange
 from ds4jax.server.messages import Messages
 from ds4jax.server.metrics import CLIENT_LEFT, STATS, Metrics, RequestStats, logger, route_of
+from ds4jax.server.response_store import ResponseStore
 from ds4jax.server.responses import Responses
 from ds4jax.server.settings import Settings
 
@@ -29,6 +31,11 @@ APIS: dict[str, type[Exchange]] = {
     "/v1/completions": Completions,
     "/v1/responses": Responses,
     "/v1/messages": Messages,
+}
+QUERIES = {
+    "/v1/messages/count_tokens": tokens.count_tokens,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
 }
 OPEN_ROUTES = ("/", "/page/{name}", "/health")
 PAGE = Path(__file__).with_name("page")
@@ -141,14 +148,15 @@ def make_app(replies: Future[Service], backend: Backend, settings: Settings) -> 
         "access_log": None,
         "logger": logger,
     }
+    apis: dict[str, Any] = APIS | {"/v1/responses": functools.partial(Responses, store=ResponseStore())}
     app = web.Application(middlewares=[middleware], handler_args=connections)
     app.on_response_prepare.append(add_headers)
     app.on_shutdown.append(driver.stop)
     app.on_cleanup.append(driver.close)
     app.add_routes(
         [
-            *(web.post(path, functools.partial(driver.reply, api)) for path, api in APIS.items()),
-            web.post("/v1/messages/count_tokens", driver.count_tokens),
+            *(web.post(path, functools.partial(driver.reply, api)) for path, api in apis.items()),
+            *(web.post(path, functools.partial(driver.query, query)) for path, query in QUERIES.items()),
             web.get("/v1/models", info.models),
             web.get("/v1/models/{id:.+}", info.model),
             web.get("/health", info.health),

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from ds4jax.chat.requests import Call, ChatRequest, Logprob, Reasoning, Text
+from ds4jax.chat.requests import Arguments, Call, ChatRequest, Logprob, Output, Reasoning, Text
 from ds4jax.server import options
 from ds4jax.server.choices import Choices
+from ds4jax.server.content import Content, note, text_of
 from ds4jax.server.errors import Json
 from ds4jax.server.exchange import Frames, Part, token_logprobs
 from ds4jax.server.fields import Body, FieldError, convert, refuse
-from ds4jax.server.options import Content, Function, Named, text_of
+from ds4jax.server.options import Function, Named
 from ds4jax.server.settings import Settings
 
 
@@ -19,16 +20,25 @@ class Tool[F](Struct, tag="function"):
     function: F
 
 
-class CalledFunction(Named):
-    arguments: str | Json = ""
+class PastCall(Struct):
+    """Of a function, or of a custom tool."""
+
+    name: str = ""
+    arguments: Any = ""
+    input: Any = None
+
+    def plain(self, call_id: str) -> Json:
+        return options.tool_call(call_id, self.name, self.arguments or ({"input": self.input} if self.input else {}))
 
 
-class ToolCall(Tool[CalledFunction]):
-    id: str
+class ToolCall(Struct):
+    id: str = ""
+    function: PastCall | None = None
+    custom: PastCall = field(default_factory=PastCall)
 
 
 class User(Struct, tag_field="role", tag=str.lower):
-    content: Content
+    content: Content = ""
 
     def plain(self) -> Json:
         """As a message of a `ChatRequest`."""
@@ -41,8 +51,15 @@ class System(User): ...
 class Developer(User): ...
 
 
+class Reminder(User, tag="latest_reminder"): ...
+
+
+class FunctionResult(User, tag="function"): ...
+
+
 class ToolResult(User, tag="tool"):
-    tool_call_id: str
+    content: Any = ""
+    tool_call_id: str = ""
 
     def plain(self) -> Json:
         return super().plain() | {"tool_call_id": self.tool_call_id}
@@ -50,20 +67,21 @@ class ToolResult(User, tag="tool"):
 
 class Assistant(Struct, tag_field="role", tag="assistant"):
     content: Content = ""
+    refusal: Any = ""
     reasoning_content: str = ""
     reasoning: Any = ""
     tool_calls: list[ToolCall] = []
-    function_call: Any = None
+    function_call: PastCall | None = None
     audio: Any = None
 
-    def __post_init__(self) -> None:
-        refuse("function_call", self.function_call, "use tool_calls")
-        refuse("audio", self.audio, "the model reads only text")
-        self.reasoning = self.reasoning_content or convert(self.reasoning, str, "reasoning")
-
     def plain(self) -> Json:
-        calls = [options.tool_call(c.id, c.function.name, c.function.arguments or "{}") for c in self.tool_calls]
-        return options.assistant(text_of(self.content, ""), self.reasoning, calls)
+        calls = [(call.function or call.custom).plain(call.id) for call in self.tool_calls]
+        calls += [self.function_call.plain("")] if self.function_call else []
+        content = self.content or self.refusal or (note("audio") if self.audio else "")
+        return options.assistant(text_of(content, ""), self.reasoning_content or text_of(self.reasoning or ""), calls)
+
+
+type Message = System | Developer | Reminder | User | Assistant | ToolResult | FunctionResult
 
 
 class Chat(Choices):
@@ -80,8 +98,11 @@ class Chat(Choices):
         logprobs, top_logprobs = body.get("logprobs", bool), body.get("top_logprobs", int, 0)
         if top_logprobs and not logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true")
-        messages = body.get("messages", list[System | Developer | User | Assistant | ToolResult], ...)
-        tools = [tool.function.declared() for tool in body.get("tools", list[Tool[Function]], [])]
+        messages = body.get("messages", list[Message], ...)
+        tools = []
+        for i, tool in enumerate(body.get("tools", list[Json], [])):
+            if self.offers(tool.get("type", "function"), "function"):
+                tools.append(convert(tool, Tool[Function], f"tools[{i}]").function.declared())
         return ChatRequest(
             messages=[message.plain() for message in messages],
             schema=options.output_schema(body, "response_format"),
@@ -95,22 +116,23 @@ class Chat(Choices):
         return None if self.request.top_logprobs is None else {"content": token_logprobs(logprobs), "refusal": None}
 
     def _calls(self, choice: int) -> list[Json]:
-        return [options.tool_call(*part.first) for part in self.parts[choice] if isinstance(part.first, Call)]
+        return [options.tool_call(*part.first[:3]) for part in self.parts[choice] if isinstance(part.first, Call)]
 
     def begin(self) -> Frames:
         for choice in range(self.n):
             yield self.chunk(choice, {"delta": {"role": "assistant", "content": ""}})
 
-    def delta(self, part: Part, event: Reasoning | Text | Call) -> Frames:
+    def delta(self, part: Part, event: Output) -> Frames:
         match event:
             case Reasoning():
                 yield self.chunk(part.choice, {"delta": {"reasoning_content": event.text}})
             case Text():
                 logprobs = self._logprobs(event.logprobs)
                 yield self.chunk(part.choice, {"delta": {"content": event.text}, "logprobs": logprobs})
-            case Call():
+            case Call() | Arguments():
                 index = len(self._calls(part.choice)) - 1
-                for piece in options.tool_call(event.id, event.name, ""), {"function": {"arguments": event.arguments}}:
+                pieces = [options.tool_call(event.id, event.name, "")] if isinstance(event, Call) else []
+                for piece in *pieces, {"function": {"arguments": part.pieces[-1]}}:
                     yield self.chunk(part.choice, {"delta": {"tool_calls": [{"index": index, **piece}]}})
 
     def answer(self, choice: int, text: str, logprobs: Sequence[Logprob]) -> Json:

@@ -43,7 +43,7 @@ class Choices(Exchange):
         return head | {"created": self.created, "model": self.model, "choices": choices}
 
     def _totals(self) -> Json:
-        counts = total_usage(self.finishes)
+        counts = total_usage(self.finishes, self.n // len(self.requests))
         usage = {
             "prompt_tokens": counts.prompt_tokens,
             "completion_tokens": counts.answer_tokens,
@@ -51,7 +51,7 @@ class Choices(Exchange):
             "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": counts.reasoning_tokens, **draft_counts(counts)},
         }
-        return {"usage": usage, "timings": self.timings()}
+        return {"usage": usage} | self.remarks()
 
     def chunk(self, choice: int, fields: Json) -> Json:
         return self._reply([self._choice(choice, fields)])
@@ -60,7 +60,7 @@ class Choices(Exchange):
         yield self.chunk(min(set(range(self.n)) - set(self.finishes)), self.nothing)
 
     def end_choice(self, choice: int) -> Frames:
-        yield self.chunk(choice, self.nothing) | {"timings": self.timings(choice)}
+        yield self.chunk(choice, self.nothing) | self.remarks(choice)
 
     def end(self) -> Frames:
         if self._wants_usage:

@@ -1,11 +1,11 @@
-"""OpenAI's completions: text or token ids to continue, with no chat format."""
+"""OpenAI's completions: text or token ids to continue, with no chat format. Markers in the text are tokens."""
 
 import codecs
 from collections.abc import Sequence
 
-from ds4jax.chat.requests import Call, ChatRequest, Logprob, Reasoning, Text
+from ds4jax.chat.requests import ChatRequest, Logprob, Output, Text
 from ds4jax.server import options
-from ds4jax.server.choices import Choices
+from ds4jax.server.choices import MAX_CHOICES, Choices
 from ds4jax.server.errors import Json
 from ds4jax.server.exchange import LEAST_LOGPROB, Frames, Part
 from ds4jax.server.fields import Body, FieldError
@@ -28,14 +28,17 @@ class Completions(Choices):
         self.read_choices(body)
         body.refuse("suffix", "the model cannot fill in the middle")
         body.refuse("best_of", "every choice is sent, so it must be 1 or n", 1, self.n)
+        prompt = body.get("prompt", str | list, ...)
+        self.prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+        if not all(isinstance(x, str) or (isinstance(x, list) and {*map(type, x)} <= {int}) for x in self.prompts):
+            raise FieldError("prompt", "must be a string, a list of token ids, or a list of those")
+        if (n := self.n * len(self.prompts)) > MAX_CHOICES:
+            raise FieldError("prompt", f"asks for {n:,} choices in all, and the limit is {MAX_CHOICES}")
+        self.n = n
         self._offsets: list[list[int]] = [[0] for _ in range(self.n)]  # characters before each token, and after all
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(self.n)]
-        if len(prompt := body.get("prompt", str | list, ...)) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, list) and not all(type(token) is int for token in prompt):
-            raise FieldError("prompt", "must be one string or one list of token ids")
         return ChatRequest(
-            raw=prompt,
+            raw=self.prompts[0],
             thinking=False,
             schema=options.output_schema(body, "response_format"),
             top_logprobs=body.get("logprobs", int),
@@ -57,7 +60,7 @@ class Completions(Choices):
         }
         return {"text": text, "logprobs": columns}
 
-    def delta(self, part: Part, event: Reasoning | Text | Call) -> Frames:
+    def delta(self, part: Part, event: Output) -> Frames:
         if isinstance(event, Text):
             offsets, decoder = self._offsets[part.choice], self._decoders[part.choice]
             for entry in event.logprobs:

@@ -2,7 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
+import itertools
+import json
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,13 +20,16 @@ from ds4jax.server import body
 from ds4jax.server.errors import ApiError
 from ds4jax.server.exchange import FAILURES, Exchange, server_sent
 from ds4jax.server.fields import Body
-from ds4jax.server.messages import Messages
 from ds4jax.server.metrics import STATS
 from ds4jax.server.settings import Settings
+from ds4jax.server.tokens import Query
 
 type Events = asyncio.Queue[tuple[int, Event]]  # each with its choice
+type Work[T] = Callable[[Service, Body, Callable[[], bool]], T]  # the last tells if the client has left
 
-THREADS = 4  # that parse and tokenise
+THREADS, LARGE_THREADS = 4, 2  # that parse and tokenise small bodies, and the others
+SMALL_BYTES, INFLATION = 128 << 10, 1000  # a compressed body may grow by so much
+MAX_BODIES = 8  # of the largest size: the bytes that may be arriving, if a large one is to join them
 MAX_ARRIVING = 128  # requests that are being received, wait for a thread, or have one
 MAX_BACKLOG = 16384  # events that a client has not yet read
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -37,8 +44,9 @@ def hang_up(request: web.Request) -> None:
 class Driver:
     def __init__(self, replies: Future[Service], settings: Settings) -> None:
         self.replies, self._settings = replies, settings
-        self._pool, self._free = ThreadPoolExecutor(THREADS, "ds4jax-request"), asyncio.Semaphore(THREADS)
-        self._arriving, self._closing = 0, Future[None]()
+        self._pool = ThreadPoolExecutor(THREADS + LARGE_THREADS, "ds4jax-request")
+        self._small, self._large = asyncio.Semaphore(THREADS), asyncio.Semaphore(LARGE_THREADS)
+        self._arriving, self._arriving_bytes, self._closing = 0, 0, Future[None]()
         self._running: dict[str, Cancel] = {}
 
     async def opened(self) -> Service:
@@ -50,37 +58,45 @@ class Driver:
             raise ApiError(*FAILURES["cancelled"])
         return self.replies.result()
 
-    async def _prepare[T](
-        self, request: web.Request, work: Callable[[Service, Body], T], undo: Callable[[T], object] = lambda _: None
-    ) -> T:
-        """Does `work` on a thread. That cannot be stopped, so if the client has left, its result goes to `undo`."""
-        if self._arriving >= MAX_ARRIVING:
-            raise Busy("too many requests are arriving at once")
+    async def _prepare[T](self, request: web.Request, work: Work[T], undo: Callable[[T], object] = lambda _: None) -> T:
+        """Does `work` on a thread. If the client leaves, it is told so, and any result goes to `undo`."""
         encoding, limit_bytes = request.headers.get("Content-Encoding", ""), self._settings.body_limit_bytes
-        self._arriving += 1
+        size_bytes = min(limit_bytes, request.content_length or SMALL_BYTES)
+        crowded = size_bytes > SMALL_BYTES and self._arriving_bytes + size_bytes > MAX_BODIES * limit_bytes
+        if self._arriving >= MAX_ARRIVING or crowded:
+            raise Busy("too many requests are arriving at once")
+        self._arriving, self._arriving_bytes, left = (
+            self._arriving + 1,
+            self._arriving_bytes + size_bytes,
+            threading.Event(),
+        )
         try:
             data, replies = await body.receive(request, self._settings), await self.opened()
-            await self._free.acquire()  # in the pool's own queue, an abandoned request would keep its body
+            self._arriving_bytes, size_bytes = self._arriving_bytes - size_bytes + len(data), len(data)
+            lane = self._large if len(data) * (INFLATION if encoding else 1) > SMALL_BYTES else self._small
+            await lane.acquire()  # in the pool's own queue, an abandoned request would keep its body
             future = asyncio.get_running_loop().run_in_executor(
-                self._pool, lambda: work(replies, Body(body.parse(body.decompress(data, encoding, limit_bytes))))
+                self._pool,
+                lambda: work(replies, Body(body.parse(body.decompress(data, encoding, limit_bytes))), left.is_set),
             )
-            future.add_done_callback(lambda _: self._free.release())
+            future.add_done_callback(lambda _: lane.release())
             try:
                 await asyncio.wait([future])
             except asyncio.CancelledError:
+                left.set()
                 future.add_done_callback(lambda done: done.exception() or undo(done.result()))
                 raise
             return future.result()
         finally:
-            self._arriving -= 1
+            self._arriving, self._arriving_bytes = self._arriving - 1, self._arriving_bytes - size_bytes
 
-    async def count_tokens(self, request: web.Request) -> web.Response:
-        def count(replies: Service, sent: Body) -> int:
-            return replies.count_tokens(Messages(sent, self._settings).request)
+    async def query(self, query: Query, request: web.Request) -> web.Response:
+        def work(replies: Service, sent: Body, has_left: Callable[[], bool]) -> str:
+            return json.dumps(query(replies, sent, self._settings, has_left))
 
-        return web.json_response({"input_tokens": await self._prepare(request, count)})
+        return web.json_response(text=await self._prepare(request, work))
 
-    async def reply(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
+    async def reply(self, api: Callable[[Body, Settings], Exchange], request: web.Request) -> web.StreamResponse:
         loop, stats = asyncio.get_running_loop(), request[STATS]
         events: Events = asyncio.Queue()
 
@@ -95,10 +111,14 @@ class Driver:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(deliver, choice, event)
 
-        def start(replies: Service, sent: Body) -> tuple[Exchange, Cancel]:
+        def start(replies: Service, sent: Body, has_left: Callable[[], bool]) -> tuple[Exchange, Cancel]:
             exchange = api(sent, self._settings)
-            emits = [functools.partial(emit, choice) for choice in range(exchange.n)]
-            return exchange, replies.start(exchange.request, *emits)
+            stats.n = exchange.n // len(exchange.requests)
+            emits = itertools.batched((functools.partial(emit, choice) for choice in range(exchange.n)), stats.n)
+            with contextlib.ExitStack() as cancels:
+                for own, its_emits in zip(exchange.requests, emits, strict=True):
+                    cancels.callback(replies.start(dataclasses.replace(own, is_abandoned=has_left), *its_emits))
+                return exchange, cancels.pop_all().close
 
         exchange, cancel = await self._prepare(request, start, lambda started: started[1]())
         self._running[exchange.key] = cancel

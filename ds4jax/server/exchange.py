@@ -5,9 +5,21 @@ import dataclasses
 import json
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from ds4jax.chat.requests import Call, ChatRequest, Event, Finish, Logprob, Prefilling, Reasoning, Text, Usage
+from ds4jax.chat.requests import (
+    Arguments,
+    Call,
+    ChatRequest,
+    Event,
+    Finish,
+    Logprob,
+    Output,
+    Prefilling,
+    Reasoning,
+    Text,
+    Usage,
+)
 from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.fields import Body
 from ds4jax.server.settings import Settings
@@ -28,6 +40,7 @@ class Part:
     first: Reasoning | Text | Call
     pieces: list[str] = dataclasses.field(default_factory=list)
     logprobs: list[Logprob] = dataclasses.field(default_factory=list)
+    is_open: bool = False  # a call whose arguments are not whole
 
     @property
     def text(self) -> str:
@@ -38,11 +51,17 @@ class Exchange(abc.ABC):
     """A plain reply goes through the same steps as a streamed one, and ends with `whole`."""
 
     n = 1  # choices. Only OpenAI's two completion APIs can have more.
+    prompts: Sequence[str | Sequence[int]] = ()  # if there are several: each then has an equal share of the choices
 
     def __init__(self, body: Body, settings: Settings) -> None:
         self.model, self.key, self.created = settings.model, secrets.token_hex(12), int(time.time())
         self.streamed = body.get("stream", bool, False)
+        self.warnings: list[str] = []
         self.request = self.read(body, settings)
+        if self.streamed:
+            names = frozenset(filter(self.streams_arguments, (tool["name"] for tool in self.request.tools)))
+            self.request = dataclasses.replace(self.request, streamed_tools=names)
+        self.requests = [dataclasses.replace(self.request, raw=raw) for raw in self.prompts] or [self.request]
         self.prefill = Prefilling(0, 0, 0)
         self.parts: list[list[Part]] = [[] for _ in range(self.n)]
         self.finishes: dict[int, Finish] = {}
@@ -59,13 +78,22 @@ class Exchange(abc.ABC):
     def keep_alive(self) -> Frames: ...
 
     @abc.abstractmethod
-    def delta(self, part: Part, event: Reasoning | Text | Call) -> Frames: ...
+    def delta(self, part: Part, event: Output) -> Frames: ...
 
     @abc.abstractmethod
     def end(self) -> Frames: ...
 
     @abc.abstractmethod
     def fail(self, failure: ApiError) -> Frames: ...
+
+    def offers(self, kind: object, *known: str) -> bool:
+        """Whether a tool of this type is shown to the model. The others are for a server to run."""
+        if kind not in known:
+            self.warnings.append(f"a tool of type {kind!s:.64} is left out: the server runs no tools")
+        return kind in known
+
+    def streams_arguments(self, tool: str) -> bool:
+        return True
 
     def begin(self) -> Frames:
         return ()
@@ -95,18 +123,21 @@ class Exchange(abc.ABC):
                 yield from self.keep_alive()
             case Finish():
                 yield from self._finish(choice, event)
-            case Reasoning() | Text() | Call():
+            case Reasoning() | Text() | Call() | Arguments():
                 yield from self._add(choice, event)
 
-    def _add(self, choice: int, event: Reasoning | Text | Call) -> Frames:
+    def _add(self, choice: int, event: Output) -> Frames:
         parts = self.parts[choice]
-        if not parts or isinstance(event, Call) or type(event) is not type(parts[-1].first):
+        if not isinstance(event, Arguments) and (
+            not parts or isinstance(event, Call) or type(event) is not type(parts[-1].first)
+        ):
             if parts:
                 yield from self.end_part(parts[-1], cut_off=False)
             parts.append(Part(choice, len(parts), event))
             yield from self.begin_part(parts[-1])
         parts[-1].pieces.append(event.arguments if isinstance(event, Call) else event.text)
         parts[-1].logprobs += event.logprobs if isinstance(event, Text) else ()
+        parts[-1].is_open = isinstance(event, Call | Arguments) and not event.whole
         yield from self.delta(parts[-1], event)
 
     def _finish(self, choice: int, finish: Finish) -> Frames:
@@ -122,7 +153,12 @@ class Exchange(abc.ABC):
         if self.ended:
             yield from self.end()
 
-    def timings(self, choice: int = 0) -> Json:
+    def remarks(self, choice: int = 0) -> Json:
+        """Fields of ds4jax's own."""
+        warnings = [*self.warnings, *self.finishes[choice].warnings]
+        return {"timings": self._timings(choice)} | ({"warnings": warnings} if warnings else {})
+
+    def _timings(self, choice: int) -> Json:
         usage, timings = self.finishes[choice].usage, self.finishes[choice].timings
         # The first token of the answer comes out of the prefill.
         prefilled, decoded = usage.prompt_tokens - usage.cached_tokens, max(0, usage.answer_tokens - 1)
@@ -132,11 +168,13 @@ class Exchange(abc.ABC):
         }
 
 
-def total_usage(finishes: Mapping[int, Finish]) -> Usage:
-    """The choices share one prompt, which the first of them prefills."""
-    usages = [finishes[choice].usage for choice in sorted(finishes)]
-    total = Usage(*map(sum, zip(*usages, strict=True)))
-    return total._replace(prompt_tokens=usages[0].prompt_tokens, cached_tokens=usages[0].cached_tokens)
+def total_usage(finishes: Mapping[int, Finish], n: int) -> Usage:
+    """Each `n` choices share a prompt, which the first of them prefills."""
+    total = Usage(*map(sum, zip(*(finish.usage for finish in finishes.values()), strict=True)))
+    firsts = {choice // n: finishes[choice].usage for choice in sorted(finishes, reverse=True)}.values()
+    return total._replace(
+        prompt_tokens=sum(x.prompt_tokens for x in firsts), cached_tokens=sum(x.cached_tokens for x in firsts)
+    )
 
 
 def draft_counts(usage: Usage) -> Json:

@@ -10,7 +10,15 @@ import msgspec
 
 from ds4jax.server.errors import ApiError
 
-VERBATIM = ("schema", "parameters", "input_schema", "input", "arguments")  # an object there is the client's own data
+VERBATIM = (
+    "schema",
+    "parameters",
+    "input_schema",
+    "input",
+    "arguments",
+    "action",
+    "operation",
+)  # an object there is the client's own data
 PLACE = re.compile(r" - at (?:`key` in )?`\$([\w.\[\]]*)`$")  # how msgspec's message ends
 
 

@@ -1,81 +1,73 @@
 """Anthropic's messages."""
 
 import json
+import re
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text, Usage
+from ds4jax.chat.requests import Arguments, Call, ChatRequest, Output, Reasoning, Text, Usage
 from ds4jax.server import options
+from ds4jax.server.builtin_tools import ANTHROPIC
+from ds4jax.server.content import Content, text_of
 from ds4jax.server.errors import ApiError, Json
 from ds4jax.server.exchange import Exchange, Frames, Part, draft_counts
-from ds4jax.server.fields import Body, convert, refuse
-from ds4jax.server.options import AnyText, Content, Function, TextPart, text_of
+from ds4jax.server.fields import Body, convert
+from ds4jax.server.options import Function
 from ds4jax.server.settings import Settings
 
 TOOL_CHOICES: Json = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 STOP_REASONS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens"}
 
 
-class Thought(Struct, tag="thinking"):
+class Thought(Struct):
     thinking: str = ""
     signature: Any = ""
 
     def __post_init__(self) -> None:
-        self.thinking = self.thinking or options.unpack(convert(self.signature, str, "signature"))
+        self.thinking = self.thinking or options.unpack(str(self.signature))
 
 
-class RedactedThought(Struct, tag="redacted_thinking"): ...
+class ToolUse(Struct):
+    id: str = ""
+    name: str = ""
+    input: Any = field(default_factory=dict)
 
 
-class ToolUse(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: Json = {}
+class ToolResult(Struct):
+    tool_use_id: str = ""
+    content: Any = ""
 
 
-class ToolResult(Struct, tag="tool_result"):
-    tool_use_id: str
+class Message(Struct):
+    role: Literal["system", "user", "assistant", "latest_reminder"]
     content: Content = ""
 
-
-class System(Struct, tag_field="role", tag="system"):
-    content: Content
-
-    def plain(self) -> list[Json]:
-        """As messages of a `ChatRequest`."""
-        return [{"role": "system", "content": text}] if (text := text_of(self.content)) else []
-
-
-class User(Struct, tag_field="role", tag="user"):
-    content: str | list[AnyText | ToolResult]
-
-    def plain(self) -> list[Json]:
-        """Results come first, as the API requires."""
-        blocks = [TextPart(self.content)] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if isinstance(block, ToolResult)]
-        texts = [block for block in blocks if not isinstance(block, ToolResult)]
-        messages = [{"role": "tool", "tool_call_id": r.tool_use_id, "content": text_of(r.content)} for r in results]
-        return [*messages, {"role": "user", "content": text_of(texts)}] if texts or not results else messages
-
-
-class Assistant(Struct, tag_field="role", tag="assistant"):
-    content: str | list[AnyText | Thought | RedactedThought | ToolUse]
-
-    def plain(self) -> list[Json]:
-        blocks = [TextPart(self.content)] if isinstance(self.content, str) else self.content
-        text = "".join(block.text for block in blocks if isinstance(block, TextPart))
-        reasoning = "".join(block.thinking for block in blocks if isinstance(block, Thought))
-        calls = [options.tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
-        return [options.assistant(text, reasoning, calls)]
+    def plain(self, path: str) -> list[Json]:
+        """As messages of a `ChatRequest`. Results come first, as the API requires."""
+        texts, reasoning, calls, results = [], "", [], []
+        for i, block in enumerate(self.content if isinstance(self.content, list) else [self.content]):
+            match self.role, block:
+                case "assistant", {"type": "thinking" | "redacted_thinking"}:
+                    reasoning += convert(block, Thought, f"{path}.content[{i}]").thinking
+                case "assistant", {"type": "tool_use"}:
+                    use = convert(block, ToolUse, f"{path}.content[{i}]")
+                    calls.append(options.tool_call(use.id, use.name, use.input))
+                case "user", {"type": "tool_result"}:
+                    result = convert(block, ToolResult, f"{path}.content[{i}]")
+                    results.append(
+                        {"role": "tool", "tool_call_id": result.tool_use_id, "content": text_of(result.content)}
+                    )
+                case _:
+                    texts.append(block)
+        if self.role == "assistant":
+            return [options.assistant(text_of(texts, ""), reasoning, calls)]
+        is_absent = not text_of(texts) if self.role == "system" else results and not texts
+        return results if is_absent else [*results, {"role": self.role, "content": text_of(texts)}]
 
 
 class Tool(Function):
     parameters: Json | None = field(default=None, name="input_schema")
-    type: Any = None
-
-    def __post_init__(self) -> None:
-        refuse("type", self.type, "only tools with their own input_schema are", "custom")
 
 
 def _usage(usage: Usage) -> Json:
@@ -94,12 +86,17 @@ class Messages(Exchange):
         body.refuse("mcp_servers", "the server runs no tools")
         body.refuse("container", "the server runs no tools")
         body.refuse("n", "a request gets one answer", 1)
-        messages = System(body.get("system", Content, "")), *body.get("messages", list[System | User | Assistant], ...)
+        messages, tools = Message("system", body.get("system", Content, "")).plain("system"), []
+        for i, message in enumerate(body.get("messages", list[Message], ...)):
+            messages += message.plain(f"messages[{i}]")
+        for i, tool in enumerate(body.get("tools", list[Json], [])):
+            if self.offers(kind := re.sub(r"_[0-9]{8}$", "", str(tool.get("type") or "custom")), "custom", *ANTHROPIC):
+                tools.append(ANTHROPIC.get(kind, {}) | convert(tool, Tool, f"tools[{i}]").declared())
         choice = body.get("tool_choice.type", Literal["auto", "none", "any", "tool"], "auto")
         form = "output_config.format" if body.get("output_config.format", dict) else "output_format"
         return ChatRequest(
-            messages=[plain for message in messages for plain in message.plain()],
-            tools=[tool.declared() for tool in body.get("tools", list[Tool], [])],
+            messages=messages,
+            tools=tools,
             tool_choice=TOOL_CHOICES[choice],
             tool_name=body.get("tool_choice.name", str, ...) if choice == "tool" else None,
             parallel_calls=not body.get("tool_choice.disable_parallel_tool_use", bool),
@@ -140,15 +137,15 @@ class Messages(Exchange):
     def begin_part(self, part: Part) -> Frames:
         yield {"type": "content_block_start", "index": part.index, "content_block": self._block(part)}
 
-    def delta(self, part: Part, event: Reasoning | Text | Call) -> Frames:
+    def delta(self, part: Part, event: Output) -> Frames:
         head = {"type": "content_block_delta", "index": part.index}
         match event:
             case Reasoning() if not self._hides_thinking:
                 yield head | {"delta": {"type": "thinking_delta", "thinking": event.text}}
             case Text():
                 yield head | {"delta": {"type": "text_delta", "text": event.text}}
-            case Call():
-                yield head | {"delta": {"type": "input_json_delta", "partial_json": event.arguments}}
+            case Call() | Arguments():
+                yield head | {"delta": {"type": "input_json_delta", "partial_json": part.pieces[-1]}}
 
     def end_part(self, part: Part, *, cut_off: bool) -> Frames:
         if isinstance(part.first, Reasoning):
@@ -158,7 +155,7 @@ class Messages(Exchange):
 
     def end(self) -> Frames:
         usage = _usage(self.finishes[0].usage)
-        yield {"type": "message_delta", "delta": self._stop(), "usage": usage, "timings": self.timings()}
+        yield {"type": "message_delta", "delta": self._stop(), "usage": usage} | self.remarks()
         yield {"type": "message_stop"}
 
     def fail(self, failure: ApiError) -> Frames:
@@ -166,4 +163,4 @@ class Messages(Exchange):
 
     def whole(self) -> Json:
         content = [self._block(part) for part in self.parts[0]]
-        return self._message(self.finishes[0].usage) | self._stop() | {"content": content, "timings": self.timings()}
+        return self._message(self.finishes[0].usage) | self._stop() | {"content": content} | self.remarks()

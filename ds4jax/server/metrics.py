@@ -44,6 +44,7 @@ class RequestStats:
     started_at: float = dataclasses.field(default_factory=time.monotonic)
     first_token_seconds: float | None = None
     finishes: dict[int, Finish] = dataclasses.field(default_factory=dict)  # by choice
+    n: int = 1  # choices for each prompt
     failure: tuple[int, str] | None = None  # a stream can fail after it has said 200
     quiet: bool = False  # for a poll that found nothing wrong
 
@@ -111,6 +112,7 @@ class Metrics:
             return Histogram(f"ds4jax_{name}_seconds", text, buckets=BUCKETS, registry=registry)
 
         self._requests = Counter("ds4jax_requests", "Requests that have ended.", ("route", "status"), registry=registry)
+        self._broken = Counter("ds4jax_broken_calls", "Calls that could not be delivered.", registry=registry)
         self._queue = histogram("queue", "A reply's wait in the queue.")
         self._first_token = histogram("first_token", "From a request's arrival to its first output.")
         self._reply = histogram("reply", "From a request's arrival to its reply's end.")
@@ -126,11 +128,13 @@ class Metrics:
         if finishes := list(stats.finishes.values()):
             self._queue.observe(finishes[0].timings.queue_seconds)
             self._reply.observe(seconds)
-            usage = total_usage(stats.finishes)
+            usage = total_usage(stats.finishes, stats.n)
             line += f", prompt {usage.prompt_tokens} ({usage.cached_tokens} cached), answer {usage.answer_tokens}"
             if drafts := usage.accepted_drafts + usage.rejected_drafts:
                 line += f", {usage.accepted_drafts} of {drafts} drafts accepted"
             line += ", " + " and ".join(sorted({finish.reason for finish in finishes}))
+            self._broken.inc(sum(finish.broken_calls for finish in finishes))
+            line += "".join(f"; {warning}" for warning in finishes[0].warnings)
         if stats.failure or not stats.quiet:
             log(f"{line}: {cause}" if cause else line)
 

@@ -1,12 +1,14 @@
 """Fields that the APIs share, or that clients carry from one API to another."""
 
 import base64
+import dataclasses
 import json
 from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
+from ds4jax.chat.service import BANNED
 from ds4jax.options import SamplingParams
 from ds4jax.server.errors import Json
 from ds4jax.server.fields import Body, FieldError, convert
@@ -15,44 +17,36 @@ from ds4jax.server.settings import Settings
 type Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORTS = {"high": "high", "xhigh": "high", "max": "max"}  # the others mean low
-EFFORT_FIELDS = ("reasoning_effort", "reasoning.effort", "output_config.effort")
+EFFORT_FIELDS = (
+    "reasoning_effort",
+    "reasoning.effort",
+    "output_config.effort",
+    "chat_template_kwargs.reasoning_effort",
+)
 THINKING_SWITCHES = "think", "enable_thinking", "chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking"
 MODEL_THINKS = {"deepseek-chat": False, "deepseek-reasoner": True}
-BANNED = -100.0  # as a bias
+LIMIT_FIELDS = "max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"
+BUDGET_FIELDS = (
+    *("thinking.budget_tokens", "thinking_budget", "reasoning.max_tokens"),
+    *("thinking_budget_tokens", "thinking_token_budget", "chat_template_kwargs.thinking_budget"),
+)
+RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's
 PACKED = "ds4jax-1:"
-
-
-class TextPart(Struct, tag="text"):
-    text: str
-
-
-class InputText(TextPart, tag="input_text"): ...
-
-
-class OutputText(TextPart, tag="output_text"): ...
-
-
-class RefusalPart(TextPart, tag="refusal"):
-    text: str = field(name="refusal")
-
-
-type AnyText = TextPart | InputText | OutputText | RefusalPart
-type Content = str | list[AnyText]
-
-
-def text_of(content: Content, separator: str = "\n") -> str:
-    return content if isinstance(content, str) else separator.join(part.text for part in content)
 
 
 def sampling(body: Body, settings: Settings) -> Json:
     """Like `thinking` and `openai_tools`, it returns fields of a `ChatRequest`."""
-    limits = "max_completion_tokens", "max_output_tokens", "max_tokens"
+    limit, seed = body.first(int, *LIMIT_FIELDS, default=settings.max_tokens), body.get("seed", int)
+    penalty = body.first(float, "repetition_penalty", "repeat_penalty", default=SamplingParams.repetition_penalty)
+    filters = convert(body.fields | {"repetition_penalty": penalty}, SamplingParams)
     biases = convert(body.fields.get("logit_bias") or {}, dict[int, Any] | list[tuple[int, Any]], "logit_bias")
     return {
-        "filters": convert(body.fields, SamplingParams),
-        "max_tokens": body.first(int, *limits, default=settings.max_tokens),
-        "seed": body.get("seed", int),
-        "stop": body.strings("stop") + body.strings("stop_sequences"),
+        "filters": dataclasses.replace(filters, top_k=max(0, filters.top_k), temperature=max(0, filters.temperature)),
+        "max_tokens": settings.max_tokens if limit in (-1, -2) else limit,
+        "seed": None if seed in RANDOM_SEEDS else seed,
+        "stop": [*filter(None, body.strings("stop") + body.strings("stop_sequences"))],
+        "stop_tokens": tuple(body.get("stop_token_ids", list[int], ())),
+        "ignore_eos": body.get("ignore_eos", bool, False),
         "logit_bias": {
             token: BANNED if bias is False else convert(bias, float, f"logit_bias.{token}")
             for token, bias in dict(biases).items()
@@ -72,7 +66,7 @@ def thinking(body: Body, settings: Settings) -> Json:
     return {
         "thinking": mode != "disabled" if mode else wanted,
         "effort": EFFORTS.get(effort, "low"),
-        "thinking_budget": body.first(int, "thinking.budget_tokens", "thinking_budget", "reasoning.max_tokens"),
+        "thinking_budget": None if (budget := body.first(int, *BUDGET_FIELDS)) == -1 else budget,
     }
 
 
@@ -94,11 +88,14 @@ class Named(Struct):
 class Function(Named):
     description: str | None = None
     parameters: Json | None = None
+    strict: Any = None
 
     def declared(self) -> Json:
         """As a tool of a `ChatRequest`."""
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {key: value for key, value in fields.items() if value is not None}
+        return {key: value for key, value in fields.items() if value is not None} | (
+            {"strict": True} if self.strict is True else {}
+        )
 
 
 def openai_tools(body: Body, tools: list[Json], name_of: Callable[[Json, str], str]) -> Json:
@@ -106,7 +103,7 @@ def openai_tools(body: Body, tools: list[Json], name_of: Callable[[Json, str], s
     fields, path = {"tools": tools, "parallel_calls": body.get("parallel_tool_calls", bool, True)}, "tool_choice"
     if isinstance(choice := body.get(path, Literal["auto", "none", "required"] | Json, "auto"), str):
         return fields | {"tool_choice": choice}
-    if body.get(f"{path}.type", Literal["function", "custom", "allowed_tools"], ...) != "allowed_tools":
+    if body.get(f"{path}.type", str, ...) != "allowed_tools":
         return fields | {"tool_choice": "required", "tool_name": name_of(choice, path)}
     path += ".allowed_tools" * ("allowed_tools" in choice)
     names = {name_of(tool, f"{path}.tools[{i}]") for i, tool in enumerate(body.get(f"{path}.tools", list[Json], ...))}
@@ -116,7 +113,7 @@ def openai_tools(body: Body, tools: list[Json], name_of: Callable[[Json, str], s
     return fields | {"tools": [tool for tool in tools if tool["name"] in names], "tool_choice": mode}
 
 
-def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
 

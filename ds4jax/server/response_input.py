@@ -1,15 +1,18 @@
 """The items and tools of OpenAI's responses, as messages and plain functions."""
 
 import json
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from ds4jax.server import options
+from ds4jax.server.builtin_tools import OPENAI
+from ds4jax.server.content import Content, note, text_of
 from ds4jax.server.errors import Json
 from ds4jax.server.fields import convert
-from ds4jax.server.options import Content, Function, Named, text_of
+from ds4jax.server.options import Function, Named
+from ds4jax.text.values import to_json
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -19,7 +22,7 @@ class ClientTool(NamedTuple):
 
     name: str
     namespace: str = ""
-    custom: bool = False
+    kind: str = "function"  # or custom, or one of `OPENAI`
 
 
 class Reference(Named, kw_only=True):
@@ -53,61 +56,61 @@ def _paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def read_tools(tools: list[Json]) -> Iterator[tuple[ClientTool, Json]]:
+def read_tools(tools: list[Json], path: str, offers: Callable[..., bool]) -> Iterator[tuple[ClientTool, Json]]:
     for i, tool in enumerate(tools):
         match tool:
-            case {"type": "web_search"} | {"type": "namespace", "tools": []}:  # Codex offers the first unasked
+            case {"type": "namespace", "tools": []}:
                 continue
             case {"type": "namespace"}:
-                group = convert(tool, Namespace, f"tools[{i}]")
+                group = convert(tool, Namespace, f"{path}[{i}]")
+            case {"type": str(kind)} if kind in OPENAI and _client_runs(tool):
+                own = convert(tool | {"name": kind}, Function, f"{path}[{i}]")
+                yield ClientTool(kind, kind=kind), OPENAI[kind][1] | own.declared()
+                continue
+            case _ if offers(tool.get("type", "function"), "function", "custom"):
+                group = Namespace("", [convert(tool, Tool, f"{path}[{i}]")])
             case _:
-                group = Namespace("", [convert(tool, Tool, f"tools[{i}]")])
+                continue
         if group.description:
             group.tools[0].description = _paragraphs(group.description, group.tools[0].description)
         for member in group.tools:
             name = Reference(member.name, namespace=group.name).flat_name
-            yield ClientTool(member.name, group.name, member.type == "custom"), member.declared() | {"name": name}
+            yield ClientTool(member.name, group.name, member.type), member.declared() | {"name": name}
 
 
-class Message(Struct, tag="message"):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+def _client_runs(tool: Json) -> bool:
+    match tool:
+        case {"type": "tool_search"}:
+            return tool.get("execution") == "client"
+        case {"environment": {"type": kind}}:
+            return kind == "local"
+    return True
 
 
-class Passage(Struct):
-    text: str
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "latest_reminder"]
+    content: Content = ""
 
 
-class Thought(Struct, tag="reasoning"):
+class Thought(Struct):
     encrypted_content: str = ""
-    content: list[Passage] = []
-    summary: list[Passage] = []
+    content: Content = ""
+    summary: Content = ""
 
     @property
     def text(self) -> str:
-        content, summary = ("".join(part.text for part in parts) for parts in (self.content, self.summary))
-        return options.unpack(self.encrypted_content) or content or summary
+        return options.unpack(self.encrypted_content) or text_of(self.content, "") or text_of(self.summary, "")
 
 
-class FunctionCall(Reference, tag="function_call"):
-    call_id: str
-    arguments: str = ""
+class Called(Struct):
+    """A call, or its output."""
 
-
-class CustomCall(Reference, tag="custom_tool_call"):
-    call_id: str
-    input: str
-
-
-class FunctionOutput(Struct, tag="function_call_output"):
-    call_id: str
-    output: Content = ""
-
-
-class CustomOutput(FunctionOutput, tag="custom_tool_call_output"): ...
-
-
-type Item = Message | Thought | FunctionCall | CustomCall | FunctionOutput | CustomOutput
+    call_id: str = ""
+    id: str = ""
+    name: str = ""
+    namespace: str = ""
+    output: Any = ""
+    tools: list[Json] = []  # that a search found
 
 
 def _answer(messages: list[Json], *keys: str) -> Json:
@@ -117,25 +120,33 @@ def _answer(messages: list[Json], *keys: str) -> Json:
     return messages[-1]
 
 
-def read_messages(instructions: str, items: str | list[Json]) -> list[Json]:
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    if isinstance(items, str):
-        return [*messages, {"role": "user", "content": items}]
-    for item in convert([{"type": "message"} | item for item in items], list[Item], "input"):
-        match item:
-            case Message(role="assistant"):
-                _answer(messages, "content")["content"] = text_of(item.content, "")
-            case Message():
-                messages.append({"role": item.role, "content": text_of(item.content)})
-            case Thought(text=text) if text:
+def read_items(items: list[Json], messages: list[Json]) -> list[tuple[ClientTool, Json]]:
+    """Appends to `messages`. Returns the tools that searches have found."""
+    found = []
+    for i, item in enumerate(items):
+        kind = convert(item.get("type", "message"), str, f"input[{i}].type")
+        tool, path = kind.removesuffix("_call"), f"input[{i}]"
+        if kind == "message":
+            if (message := convert(item, Message, path)).role == "assistant":
+                _answer(messages, "content")["content"] = text_of(message.content, "")
+            else:
+                messages.append({"role": message.role, "content": text_of(message.content)})
+        elif kind == "reasoning":
+            if text := convert(item, Thought, path).text:
                 _answer(messages, "reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-            case FunctionCall() | CustomCall():
-                arguments = {"input": item.input} if isinstance(item, CustomCall) else item.arguments or "{}"
-                call = options.tool_call(item.call_id, item.flat_name, arguments)
-                _answer(messages).setdefault("tool_calls", []).append(call)
-            case FunctionOutput():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
-    return messages
+        elif kind == f"{tool}_call" and tool in ("function", "custom_tool", *OPENAI):
+            call, given = convert(item, Called, path), item.get(OPENAI[tool][0] if tool in OPENAI else "arguments")
+            name = tool if tool in OPENAI else Reference(call.name, namespace=call.namespace).flat_name
+            arguments = {"input": item.get("input", "")} if tool == "custom_tool" else given or {}
+            _answer(messages).setdefault("tool_calls", []).append(options.tool_call(call.call_id, name, arguments))
+        elif kind.endswith("_output"):
+            result = convert(item, Called, path)
+            found += (tools := list(read_tools(result.tools, f"{path}.tools", lambda kind, *known: kind in known)))
+            text = "\n".join(to_json(function) for _, function in tools) or text_of(result.output)
+            messages.append({"role": "tool", "tool_call_id": result.call_id or result.id, "content": text})
+        else:
+            messages.append({"role": "system", "content": note(kind)})
+    return found
 
 
 def freeform_input(arguments: str) -> str:

@@ -7,6 +7,10 @@ from typing import Any
 from ds4jax.text.calls.base import CallFormat, marked
 from ds4jax.text.messages import Conversation, Message, parse_messages, parse_tools
 from ds4jax.text.tokenizer import Part, Tokenizer
+from ds4jax.text.values import to_json
+
+SCHEMA_HEADING = "## Response Format:"
+OWN_SCHEMA_TEXT = f"{SCHEMA_HEADING}\n\nAnswer with JSON that follows this schema:\n"
 
 
 class ChatFormat(abc.ABC):
@@ -39,6 +43,14 @@ class ChatFormat(abc.ABC):
     @abc.abstractmethod
     def parts(self, conversation: Conversation) -> list[Part]:
         """Returns the prompt, with at most three places up to which other prompts are likely to agree with it."""
+
+    def _with_schema(self, conversation: Conversation) -> Conversation:
+        """At the end of the system text."""
+        if conversation.schema is None:
+            return conversation
+        preamble, text = conversation.preamble, OWN_SCHEMA_TEXT + to_json(conversation.schema)
+        system = Message("system", "\n\n".join([*(message.content for message in preamble), text]))
+        return conversation._replace(messages=[system, *conversation.messages[len(preamble) :]], schema=None)
 
     def turn(self, message: Message, *, reasoning: bool) -> Iterator[Part]:
         """Yields what the model would have drawn to say `message`, without the token that ends the turn."""

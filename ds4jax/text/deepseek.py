@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from converters import Ds4jaxError
-from ds4jax.text.base import ChatFormat
+from ds4jax.text.base import OWN_SCHEMA_TEXT, SCHEMA_HEADING, ChatFormat
 from ds4jax.text.calls.dsml import DSML, MARKER, Dsml
 from ds4jax.text.messages import Conversation, Message, ToolCall
 from ds4jax.text.sandbox import Sandbox
@@ -16,6 +16,7 @@ BOS = "<｜begin▁of▁sentence｜>"
 EOS = "<｜end▁of▁sentence｜>"
 USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
+REMINDER = "<｜latest_reminder｜>"
 THINK = "<think>"
 END_THINK = "</think>"
 TOOLS_HEADING, EFFORT_HEADING = "## Tools", "Reasoning Effort:"
@@ -41,7 +42,7 @@ class DeepSeekFormat(ChatFormat):
         self._template = template
 
     def parts(self, conversation: Conversation) -> list[Part]:
-        return [*self._preamble(conversation), None, *self._turns(conversation), *self._opening(conversation)]
+        return [*self._preamble(conversation), None, *self._turns(conversation)]
 
     def _preamble(self, conversation: Conversation) -> Iterator[Part]:
         yield self._tokenizer.marker(BOS)
@@ -51,29 +52,48 @@ class DeepSeekFormat(ChatFormat):
         if conversation.tools:
             before, after = map(self._tokenizer.split_added, self._tools_text)
             yield from ("\n\n", *before, "\n".join(map(to_json, conversation.tools)), *after)
+        if conversation.schema is not None:
+            yield from ("\n\n", self._schema_text, to_json(conversation.schema))
 
     def _turns(self, conversation: Conversation) -> Iterator[Part]:
-        """There is no marker for system text, so a later system message joins the user's turn at its place."""
+        """There is no marker for system text, so a later system message joins the user's turn at its place.
+
+        A reminder that follows a user's turn stands after the assistant's opening.
+        """
         marker, kept = self._tokenizer.marker, conversation.keeps_reasoning
-        messages, in_user_turn = conversation.messages[len(conversation.preamble) :], False
-        for i, message in enumerate(messages, 1):
-            if i == len(messages):
+        messages = conversation.messages[len(conversation.preamble) :]
+        last = max((i for i, message in enumerate(messages) if message.role != "reminder"), default=0)
+        in_user_turn = opened = False
+        for i, message in enumerate(messages):
+            if i == len(messages) - 1:
                 yield None
-            if message.role == "assistant":
-                yield from (marker(ASSISTANT), marker(THINK if kept else END_THINK))
+            if message.role == "reminder":
+                if in_user_turn:
+                    yield from self._opening(conversation) if i > last else self._past_opening(kept)
+                yield from (marker(REMINDER) if REMINDER in self._tokenizer.added else "\n\n", message.content)
+            elif message.role == "assistant":
+                yield from () if opened else self._past_opening(kept)
                 yield from (*(message.sampled or self.turn(message, reasoning=kept)), marker(EOS))
             else:
                 yield from ("\n\n" if in_user_turn else marker(USER), _user_text(message))
-            in_user_turn = message.role != "assistant"
+            opened = message.role == "reminder" and (opened or in_user_turn)
+            in_user_turn = message.role not in ("assistant", "reminder")
+        yield from () if opened else self._opening(conversation)
+        yield conversation.begun_reasoning
+        if conversation.begun:
+            yield from [marker(END_THINK)] * self._begins_thinking(conversation)
+            yield conversation.begun
 
-    def _opening(self, conversation: Conversation) -> Iterator[Part]:
-        marker = self._tokenizer.marker
-        yield marker(ASSISTANT)
-        if conversation.opens_reasoning:
-            yield from (None, marker(THINK))  # The next prompt may lack the reasoning.
-        else:
-            yield from [marker(THINK)] if conversation.keeps_reasoning else []
-            yield from (marker(END_THINK), conversation.begun)
+    def _past_opening(self, kept: bool) -> list[Part]:
+        return [self._tokenizer.marker(ASSISTANT), self._tokenizer.marker(THINK if kept else END_THINK)]
+
+    def _begins_thinking(self, conversation: Conversation) -> bool:
+        return conversation.opens_reasoning or conversation.keeps_reasoning or bool(conversation.begun_reasoning)
+
+    def _opening(self, conversation: Conversation) -> list[Part]:
+        assistant, think = self._past_opening(self._begins_thinking(conversation))
+        # The next prompt may lack the reasoning.
+        return [assistant, None, think] if conversation.opens_reasoning else [assistant, think]
 
     @functools.cached_property
     def _tools_text(self) -> tuple[str, str]:
@@ -82,6 +102,13 @@ class DeepSeekFormat(ChatFormat):
         _, heading, section = self._template_preamble(tools=[probe]).partition(TOOLS_HEADING)
         before, found, after = section.partition(to_json(probe))
         return (heading + before, after) if found and before.endswith("\n") else OWN_TOOLS_TEXT
+
+    @functools.cached_property
+    def _schema_text(self) -> str:
+        probe = {"title": "probe"}
+        _, heading, section = self._template_preamble(response_format=probe).partition(SCHEMA_HEADING)
+        before, found, _ = section.partition(to_json(probe))
+        return heading + before if found else OWN_SCHEMA_TEXT
 
     @functools.cached_property
     def _effort_texts(self) -> dict[str, str]:

@@ -11,13 +11,16 @@ from ds4jax.text.tokenizer import check_text
 from ds4jax.text.values import checked_json, from_json, listed, mapping
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+ROLES |= {"function": "tool", "latest_reminder": "reminder"}
 MAX_MESSAGES = 65_536
 MAX_TOOLS = 1024  # declared, or called in one turn
 TOOL_NAME = re.compile(r'[^"\x00-\x1f]{1,256}')  # Markup has it between quotes, with no escapes.
 # Claude Code's changes with each request, so that no prefix would ever match.
 BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*[\r\n]*")
 
-type Tool = Mapping[str, Any]  # a name, and maybe a description and parameters
+type Tool = Mapping[
+    str, Any
+]  # a name, and maybe a description and parameters; in a request, also `strict` or `deferred`
 
 
 class ToolCall(NamedTuple):
@@ -27,7 +30,7 @@ class ToolCall(NamedTuple):
 
 
 class Message(NamedTuple):
-    role: str  # system, user, assistant or tool
+    role: str  # system, user, assistant, tool or reminder
     content: str
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
@@ -40,7 +43,9 @@ class Conversation(NamedTuple):
     tools: Sequence[Tool] = ()
     thinking: bool = False
     effort: str = "low"
-    begun: str = ""  # the start of the answer, which then has no reasoning
+    begun: str = ""  # the start of the answer, which then has no more reasoning
+    begun_reasoning: str = ""
+    schema: Mapping[str, Any] | None = None  # of the answer, if the model is to see it
 
     @property
     def opens_reasoning(self) -> bool:
@@ -93,6 +98,15 @@ def parse_call(function: Any, where: str) -> ToolCall:
     return ToolCall(name, {} if arguments is None else checked_json(mapping(arguments, where), where))
 
 
+def _past_call(function: Any, where: str) -> ToolCall:
+    """Arguments that are cut short, or no object, are shown as one string: as DeepSeek's own encoder shows them."""
+    try:
+        return parse_call(function, where)
+    except Ds4jaxError:
+        given = mapping(function, where).get("arguments")
+        return parse_call({**function, "arguments": {"arguments": given}}, where)
+
+
 def _message(message: Mapping[str, Any], where: str) -> Message:
     if (role := ROLES.get(_text(mapping(message, where), "role", where, needed=True))) is None:
         raise Ds4jaxError(f"{where} has the unknown role {message['role']!r:.40}; known: {', '.join(ROLES)}")
@@ -103,7 +117,7 @@ def _message(message: Mapping[str, Any], where: str) -> Message:
     if message.get("tool_calls") is not None:
         for i, call in enumerate(listed(message["tool_calls"], f"{where}.tool_calls", MAX_TOOLS)):
             call_id = _text(mapping(call, name := f"{where}.tool_calls[{i}]"), "id", name)
-            calls.append(parse_call(call.get("function"), f"{name}.function")._replace(id=call_id))
+            calls.append(_past_call(call.get("function"), f"{name}.function")._replace(id=call_id))
     return Message(role, content, _text(message, "reasoning_content", where), calls)
 
 

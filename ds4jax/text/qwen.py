@@ -20,11 +20,14 @@ class QwenFormat(TemplateFormat):
         super().__init__(tokenizer, XmlFunctions(), template)
 
     def parts(self, conversation: Conversation) -> list[Part]:
+        conversation = self._with_schema(conversation)
         preamble, tools = conversation.preamble, self._masked(conversation.tools)
         system = self._masked("\n\n".join(message.content for message in preamble))
         entries: list[Entry] = [{"role": "system", "content": system}] if preamble else []
         for index, message in list(enumerate(conversation.messages))[len(preamble) :]:
             entries.append(self._structured(message, index, kept=conversation.keeps_reasoning))
+        if all(entry["role"] != "user" for entry in entries):  # the template refuses that
+            entries.insert(bool(preamble), {"role": "user", "content": ""})
         variables = {"enable_thinking": conversation.thinking, "reasoning_effort": EFFORTS[conversation.effort]}
         prompt = self._template.render(entries, tools, **variables)
         if prompt.count(TURN) < 2 * sum(bool(message.sampled) for message in conversation.messages):
@@ -33,14 +36,15 @@ class QwenFormat(TemplateFormat):
 
         starts = {min(len(preamble), 1, len(entries) - 1), len(entries) - 1}
         places = {self._start_of(entries, index, tools, prompt, **variables) for index in starts}
+        begun: list[Part] = [conversation.begun_reasoning]
         if conversation.opens_reasoning:
             places.add(max(0, prompt.rfind(THINK)))  # The next prompt may lack the reasoning.
         elif prompt.endswith(f"{THINK}\n"):
-            prompt += f"\n{END_THINK}\n\n"
+            begun += ["\n", self._tokenizer.marker(END_THINK), "\n\n"]
         prompt = self._with_places(prompt, places, conversation)
         # Drawn tokens that stand for the reasoning hold its end as well.
         prompt = prompt.replace(f"{TURN}\n{END_THINK}\n\n", TURN)
-        return [*self._unmasked(prompt, conversation.messages), conversation.begun]
+        return [*self._unmasked(prompt, conversation.messages), *begun, conversation.begun]
 
     def _structured(self, message: Message, index: int, *, kept: bool) -> Entry:
         """The template refuses a later system message, so that becomes a user's turn at its place."""

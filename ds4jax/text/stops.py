@@ -1,9 +1,13 @@
 """Ending streamed text at a stop string."""
 
+import re
 from collections.abc import Sequence
 
 from converters import Ds4jaxError
-from ds4jax.text.tokenizer import check_text
+from ds4jax.text.tokenizer import Tokenizer, check_text
+
+STAND_INS = range(0xD801, 0xE000)  # lone surrogates, which no text holds
+STAND_IN = re.compile("[\ud801-\udfff]")
 
 
 class Finder:
@@ -44,12 +48,32 @@ class Finder:
 class StopStrings(Finder):
     """A user's stop strings, checked."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        super().__init__([stops] if isinstance(stops, str) else list(stops))
-        for stop in self._stops:
+    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer | None = None) -> None:
+        """With a tokenizer they may hold control tokens, which have no text. Push each one's `stand_ins` for it."""
+        stops = [stops] if isinstance(stops, str) else list(stops)
+        for stop in stops:
             check_text(stop, "a stop string")
             if not stop:
                 raise Ds4jaxError("a stop string cannot be empty")
+        self.stand_ins: dict[int, str] = {}
+        self._given = {stop: stop for stop in stops}
+        if tokenizer:
+            splits = {stop: tokenizer.split_added(stop) for stop in stops}
+            tokens = {part for parts in splits.values() for part in parts if isinstance(part, int)}
+            hidden = sorted(token for token in tokens if not tokenizer.spell(token, special=False))
+            self.stand_ins = dict(zip(hidden, map(chr, STAND_INS), strict=False))
+            for stop, parts in splits.items():
+                texts = (x if isinstance(x, str) else self.stand_ins.get(x) or tokenizer.decode([x]) for x in parts)
+                self._given["".join(texts) or stop] = stop
+        super().__init__(list(self._given))
+
+    def push(self, text: str) -> str:
+        text = super().push(text)
+        self.found = self.found and self._given[self.found]
+        return STAND_IN.sub("", text)
+
+    def flush(self) -> str:
+        return STAND_IN.sub("", super().flush())
 
 
 def _unfinished_from(text: str, stop: str) -> int:

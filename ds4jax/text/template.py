@@ -1,9 +1,10 @@
 """Chat through the Jinja template that came with the model."""
 
 import collections
+import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from converters import Ds4jaxError
@@ -11,7 +12,7 @@ from ds4jax.text.base import ChatFormat
 from ds4jax.text.calls.base import CallFormat
 from ds4jax.text.messages import Conversation, Message
 from ds4jax.text.sandbox import Overrun, Sandbox
-from ds4jax.text.tokenizer import Part, Tokenizer, check_text
+from ds4jax.text.tokenizer import MAX_ADDED_LENGTH, Part, Tokenizer, check_text
 from ds4jax.text.values import to_json
 
 # While the template runs, the text of an added token inside a message is masked: each of its bytes becomes a
@@ -32,6 +33,7 @@ class TemplateFormat(ChatFormat):
         self._template = template
 
     def parts(self, conversation: Conversation) -> list[Part]:
+        conversation = self._with_schema(conversation)
         entries = [self._entry(message, i) for i, message in enumerate(conversation.messages)]
         tools, preamble = self._masked(conversation.tools), len(conversation.preamble)
         if tools and "tools" not in self._template.source:
@@ -59,14 +61,19 @@ class TemplateFormat(ChatFormat):
 
     def _entry(self, message: Message, index: int) -> Entry:
         is_plain = not message.calls and not message.sampled
-        return {"role": message.role, "content": self._masked(message.content) if is_plain else f"{TURN}{index}{TURN}"}
+        role = "system" if message.role == "reminder" else message.role
+        return {"role": role, "content": self._masked(message.content) if is_plain else f"{TURN}{index}{TURN}"}
 
     def _masked(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {self._masked(key): self._masked(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._masked(item) for item in value]
-        return self._tokenizer.added_pattern.sub(_mask, value) if isinstance(value, str) else value
+        return self._seams.masked(self._tokenizer.added_pattern.sub(_mask, value)) if isinstance(value, str) else value
+
+    @functools.cached_property
+    def _seams(self) -> "_Seams":
+        return _Seams(self._tokenizer.added)
 
     def _start_of(self, entries: list[Entry], index: int, tools: Sequence[Any], prompt: str, **variables: Any) -> int:
         """Where a message's content begins in `prompt`, or 0 if what precedes it depends on it."""
@@ -89,6 +96,26 @@ class TemplateFormat(ChatFormat):
                 if isinstance(part, str):
                     check_text(part := MASKED.sub(_unmask, part), "the output of the model's chat template")
                 yield part
+
+
+class _Seams:
+    """Finds the ends of a text that the template's own characters, or another text, could make into an added token."""
+
+    def __init__(self, added: Collection[str]) -> None:
+        self._starts = {token[:i] for token in added for i in range(1, len(token))}
+        self._ends = {token[i:] for token in added for i in range(1, len(token))}
+        self._middles = {token[i:-j] for token in added for i in (1, 2) for j in (1, 2)}
+        self._firsts, self._lasts = {token[0] for token in added}, {token[-1] for token in added}
+
+    def masked(self, text: str) -> str:
+        """Templates trim texts, so the ends are those inside any white space. One masked character breaks a token."""
+        core = text.strip()
+        head, tail = core[:MAX_ADDED_LENGTH], core[-MAX_ADDED_LENGTH:]
+        if any(c in self._firsts and tail[i:] in self._starts for i, c in enumerate(tail)):
+            text = re.sub(".", _mask, core[-1]).join(text.rsplit(core[-1], 1))
+        if core in self._middles or any(c in self._lasts and head[: i + 1] in self._ends for i, c in enumerate(head)):
+            text = re.sub(r"[^\s\udc00-\udcff]", _mask, text, count=1)
+        return text
 
 
 def _check_stand_ins(prompt: str, messages: int) -> None:

@@ -7,7 +7,7 @@ import itertools
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex
 
 import tokenizers
@@ -17,7 +17,9 @@ from ds4jax.text.bpe import BYTE_OF_SYMBOL, build_encoder, token_bytes
 
 # Reasoning and tool calls are found by these, and model files disagree on whether they are control tokens.
 ALWAYS_SHOWN = ("<think>", "</think>", "｜DSML｜", "<|tool_call|>", "<tool_call>", "</tool_call>")
-LONG_TEXT = 20_000  # characters
+LONG_TEXT, LONGEST_SLICE = 20_000, 1 << 18  # characters
+# Every architecture's patterns split text here, whatever lies on either side.
+WORD_END = re.compile(r"(?<=[^\W_])[\s!-/:-@\[-`{-~、。，]|(?<=[A-Za-z])[0-9]")
 MAX_ADDED_LENGTH, MAX_ADDED_TOTAL = 128, 1 << 18  # characters, of one added token and of all
 
 type Part = str | int | None  # plain text, a token, or a place whose position among the tokens is wanted
@@ -68,19 +70,34 @@ class Tokenizer:
         """Also returns, for each None among the parts, how many tokens lie wholly before it."""
         ids: list[int] = []
         places: list[int] = []
+        for more, own in self.encode_slices(parts):
+            places += [len(ids) + place for place in own]
+            ids += more
+        return ids, places
+
+    def encode_slices(self, parts: Iterable[Part]) -> Iterator[tuple[list[int], list[int]]]:
+        """The same, a slice at a time: the library takes 170 bytes for each character, and cannot be interrupted."""
         for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str | None)):
             run: list[Any] = list(group)
             if not is_text:
-                ids += map(int, run)
+                yield list(map(int, run)), []
                 continue
-            encoding, offset = self._encode_plain("".join(filter(None, run))), 0
-            for part in run:
-                if part is None:
-                    index = encoding.char_to_token(offset)
-                    places.append(len(ids) + (len(encoding) if index is None else index))
-                offset += len(part or "")
-            ids += encoding.ids
-        return ids, places
+            ends = itertools.accumulate(len(part or "") for part in run)
+            offsets, text = (
+                [end for end, part in zip(ends, run, strict=True) if part is None],
+                "".join(filter(None, run)),
+            )
+            for start, end in itertools.pairwise(_cuts(text)):
+                encoding = self._encode_plain(text[start:end])
+                found = (encoding.char_to_token(x - start) for x in offsets if start <= x < end + (end == len(text)))
+                yield encoding.ids, [len(encoding) if index is None else index for index in found]
+
+    def spellable(self, text: str) -> str:
+        """With U+FFFD for each character that the vocabulary cannot spell, or `?` if that is one."""
+        if self._missing_bytes.isdisjoint(text.encode() if self._missing_bytes else b""):
+            return text
+        other = "\ufffd" if self._missing_bytes.isdisjoint("\ufffd".encode()) else "?"
+        return text.translate({ord(c): other for c in set(text) if not self._missing_bytes.isdisjoint(c.encode())})
 
     def marker(self, text: str) -> int:
         """Returns the id of an added token that a chat format needs."""
@@ -130,6 +147,15 @@ class Tokenizer:
         if index in self._hidden and not special:
             return b""
         return self._tokens[index].encode() if index in self.added_ids else token_bytes(self._tokens[index])
+
+
+def _cuts(text: str) -> Iterator[int]:
+    """From 0 to the end. Only a slice with no end of a word in it is cut where that may change a token."""
+    yield (place := 0)
+    while place + LONGEST_SLICE < len(text) or WORD_END.search(text, place + LONG_TEXT + 1):
+        found = WORD_END.search(text, place + LONG_TEXT + 1, place + LONGEST_SLICE)
+        yield (place := found.start() if found else place + LONGEST_SLICE)
+    yield len(text)
 
 
 def check_text(text: object, name: str) -> None:

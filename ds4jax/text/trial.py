@@ -20,12 +20,13 @@ import resource, signal, sys, threading
 sys.path.append(sys.argv[1])
 from _lib import LLMatcher, LLParserLimits, LLTokenizer
 
-grammar = sys.stdin.buffer.read().decode()
+grammar, _, text = sys.stdin.buffer.read().partition(b"\\0")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 signal.setitimer(signal.ITIMER_PROF, float(sys.argv[2]))
 threading.stack_size(2**21)
 def run():
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(LLTokenizer("byte"), grammar.decode(), log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.consume_tokens(list(text))
     matcher.compute_bitmask()  # some faults show only now
     sys.stdout.buffer.write(matcher.get_error().encode())
 threading.Thread(target=run).start()
@@ -33,13 +34,14 @@ threading.Thread(target=run).start()
 
 
 @functools.lru_cache(maxsize=64)
-def try_grammar(grammar: str) -> None:
-    """Raises if it cannot be enforced. It may name only the tokens 0 to 255."""
+def try_grammar(grammar: str, text: str = "") -> None:
+    """Raises if it cannot be enforced, or cannot begin with `text`. It may name only the tokens 0 to 255."""
     import llguidance
 
     command = [sys.executable, "-I", "-S", "-c", PROGRAM, llguidance.__path__[0], str(MAX_CPU_SECONDS)]
+    sent = f"{grammar}\0{text}".encode()
     try:
-        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, start_new_session=True)
+        trial = subprocess.run(command, input=sent, capture_output=True, start_new_session=True)
     except OSError as error:
         raise Ds4jaxError(f"cannot start the process that checks a schema: {error.strerror}") from None
     if trial.returncode == -signal.SIGPROF:

@@ -1,12 +1,15 @@
+import contextlib
 import json
 from datetime import datetime
 
 import pytest
 
-from ds4jax.chat.requests import Call, ChatRequest, Reasoning, Text
+from converters import open_model
+from ds4jax.chat.requests import Arguments, Call, ChatRequest, Reasoning, Text
 from ds4jax.chat.service import Service
-from ds4jax.text import chat_format
+from ds4jax.text import Tokenizer, chat_format
 from tests.chat.scripted import ScriptedBackend, collect
+from tests.qwen_files import write_qwen
 from tests.text.conftest import granite, granite_vocabulary, reference, tokenizer, vocabulary  # noqa: F401
 
 
@@ -15,7 +18,16 @@ class Outcome:
         self.events, self.finish = events, events[-1]
         self.text, self.reasoning = ("".join(e.text for e in events if type(e) is kind) for kind in (Text, Reasoning))
         self.called = [event for event in events if type(event) is Call]
-        self.calls = [(call.name, json.loads(call.arguments)) for call in self.called]
+        self.sent = []  # each call's name, and the pieces of its arguments
+        for event in events:
+            if type(event) is Call:
+                self.sent.append((event.name, [event.arguments]))
+            elif type(event) is Arguments:
+                self.sent[-1][1].append(event.text)
+
+    @property
+    def calls(self):
+        return [(name, json.loads("".join(pieces))) for name, pieces in self.sent]
 
 
 class Model:
@@ -42,6 +54,19 @@ class Model:
 @pytest.fixture
 def deepseek(tokenizer, vocabulary):  # noqa: F811
     yield (model := Model(tokenizer, chat_format(tokenizer, vocabulary, "deepseek4")))
+    model.service.close()
+
+
+@pytest.fixture(scope="session")
+def qwen_vocabulary(tmp_path_factory):
+    with contextlib.closing(open_model(write_qwen(tmp_path_factory.mktemp("qwen"))[0])) as files:
+        return files.vocabulary
+
+
+@pytest.fixture
+def qwen(qwen_vocabulary):
+    words = Tokenizer(qwen_vocabulary, "qwen4exp")
+    yield (model := Model(words, chat_format(words, qwen_vocabulary, "qwen4exp")))
     model.service.close()
 
 

@@ -1,4 +1,4 @@
-"""DSML, spelled out apart from the code under test."""
+"""DSML and Qwen's markup, spelled out apart from the code under test."""
 
 TOOLS = [
     {
@@ -26,6 +26,11 @@ def invoke(name, *parameters):
 
 def block(*invokes):
     return f"\n\n<｜DSML｜tool_calls>\n{''.join(invokes)}</｜DSML｜tool_calls>"
+
+
+def call(name="f", **texts):
+    parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 OSLO = invoke("forecast", parameter("city", "Oslo"), parameter("days", "30", "false"))

@@ -42,20 +42,38 @@ DSML_CASES = [
     (f"draft{block(OSLO)}</think>No.", f"draft{block(OSLO)}", "No.", []),
     (f"draft{block(OSLO)} or not", f"draft{block(OSLO)} or not", "", []),
     ("</think>A ｜DSML｜ B </think>", "", "A ｜DSML｜ B </think>", []),
-    (f"</think>A{block(OSLO, CLOCK)[:-32]}", "", "A", [OSLO_CALL]),
+    (f"</think>A{block(OSLO, CLOCK)[:-32]}", "", f"A{CLOCK[:-13]}", [OSLO_CALL]),
     (f"</think>A{block(OSLO)[:-18]}", "", "A", [OSLO_CALL]),
-    (f"</think>{block(OSLO.replace('</｜DSML｜invoke>', ''))}", "", "", []),
-    (f"</think>{block(OSLO.replace('Oslo</｜DSML｜parameter>', 'Oslo'), CLOCK)}", "", "", [CLOCK_CALL]),
-    *((f"</think>{block(OSLO.replace('30', bad), CLOCK)}", "", "", [CLOCK_CALL]) for bad in ("3x", "NaN", '"\\ud800"')),
+    (f"</think>{block(OSLO.replace('</｜DSML｜invoke>', ''))}", "", "", [OSLO_CALL]),
+    (f"</think>{block(OSLO.replace('Oslo</｜DSML｜parameter>', 'Oslo'), CLOCK)}", "", "", [OSLO_CALL, CLOCK_CALL]),
+    *(
+        (
+            f"</think>{block(OSLO.replace('30', bad), CLOCK)}",
+            "",
+            "",
+            [("forecast", {"city": "Oslo", "days": bad}), CLOCK_CALL],
+        )
+        for bad in ("3x", "NaN", '"\\ud800"')
+    ),
 ]
+BAD_OBJECTS = '<tool_call>[{"name": 1}, {"name": "clock", "arguments": []}, {x}'
 JSON_CASES = [
     (f"<|tool_call|>[{OSLO_JSON}, {CLOCK_JSON}]", "", "", [OSLO_CALL, CLOCK_CALL]),
     ('So: <tool_call>[{"arguments": {"days": 30, "city": "Oslo"}, "name": "forecast"}] ok', "", "So: ok", [OSLO_CALL]),
     ('<tool_call>\n{"name": "clock"}', "", "", [CLOCK_CALL]),
     ('<tool_call>[{"name": "clock", "arguments": "{}"}]', "", "", [CLOCK_CALL]),
     (f"<|tool_call|>{json.dumps([{'name': 'forecast', 'arguments': CALL_OF_STRINGS[1]}])}", "", "", [CALL_OF_STRINGS]),
-    (f"<tool_call>[{OSLO_JSON}, {CLOCK_JSON[:-1]}", "", "", [OSLO_CALL]),
-    (f'<tool_call>[{{"name": 1}}, {{"name": "clock", "arguments": []}}, {{x}}, {OSLO_JSON}]', "", "", [OSLO_CALL]),
+    (f"<tool_call>[{OSLO_JSON}, {CLOCK_JSON[:-1]}", "", "", [OSLO_CALL, CLOCK_CALL]),
+    (f"<tool_call>[{OSLO_JSON}, {CLOCK_JSON[:-9]}", "", f", {CLOCK_JSON[:-9]}", [OSLO_CALL]),
+    (f"<tool_calls>[{OSLO_JSON}]", "", "", [OSLO_CALL]),
+    (f"So: [{OSLO_JSON}]", "", "So: ", [OSLO_CALL]),
+    (
+        '[{"name": "clock"}, {"name": "Ann", "arguments": {}}] ',
+        "",
+        '[{"name": "clock"}, {"name": "Ann", "arguments": {}}] ',
+        [],
+    ),
+    (f"{BAD_OBJECTS}, {OSLO_JSON}]", "", BAD_OBJECTS, [OSLO_CALL]),
     ("Write <tool_call> or <|tool_call|>, <tool", "", "Write <tool_call> or <|tool_call|>, <tool", []),
 ]
 
@@ -105,10 +123,9 @@ def test_a_call_comes_as_soon_as_it_is_whole(deepseek, tokenizer):
     assert [event.name for event in events] == ["forecast"]
 
 
-@pytest.mark.parametrize("fields", [{}, {"tools": TOOLS, "tool_choice": "none"}])
-def test_markup_is_text_when_no_call_may_be_made(deepseek, ibm, fields):
+def test_markup_is_text_when_there_are_no_tools(deepseek, ibm):
     for model, answer in ((deepseek, block(OSLO)), (ibm, f"<|tool_call|>[{OSLO_JSON}]<tool_call>[{OSLO_JSON}]")):
-        outcome = model.ask(answer, **fields)
+        outcome = model.ask(answer)
         assert (outcome.text, outcome.calls, outcome.finish.reason) == (answer, [], "stop")
 
 
@@ -125,7 +142,8 @@ def test_calls_get_fresh_ids_and_end_the_reply(deepseek):
 def test_a_cut_off_is_reported_as_length(deepseek, tokenizer):
     looping = block(OSLO, invoke("forecast", parameter("city", "again " * 500)))
     outcome = deepseek.ask(looping, tools=TOOLS, max_tokens=400)
-    assert (outcome.calls, outcome.text, outcome.finish.reason) == ([OSLO_CALL], "", "length")
+    assert (outcome.calls, outcome.finish.reason, outcome.finish.broken_calls) == ([OSLO_CALL], "length", 1)
+    assert outcome.text.startswith('<｜DSML｜invoke name="forecast">') and outcome.text in looping
 
     draft = tokenizer.encode(f"hmm{block(OSLO)}", special=True)
     outcome = deepseek.ask(draft * 2, tools=TOOLS, thinking=True, max_tokens=len(draft))

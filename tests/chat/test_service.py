@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 import queue
 import random
@@ -43,9 +44,9 @@ def test_a_model_that_cannot_think_just_answers(ibm):
 
 
 @pytest.mark.parametrize("raw", ["hello<think>", [5, 0, 7]])
-def test_raw_prompt_has_no_markers_and_no_reasoning(deepseek, tokenizer, raw):
+def test_raw_prompt_has_its_own_markers_and_no_reasoning(deepseek, tokenizer, raw):
     assert deepseek.ask("A</think>B", raw=raw, thinking=True).text == "A</think>B"
-    assert deepseek.request.prompt == (tokenizer.encode(raw) if isinstance(raw, str) else raw)
+    assert deepseek.request.prompt == (tokenizer.encode(raw, special=True) if isinstance(raw, str) else raw)
 
 
 def test_last_message_of_the_assistant_is_continued(deepseek, ibm):
@@ -85,16 +86,14 @@ def test_prompt_must_leave_room(deepseek):
     assert deepseek.service.count_tokens(ChatRequest(raw="x" * 40_000)) == 40_000
 
 
-def test_hopeless_prompt_is_refused_after_little_tokenising(deepseek, tokenizer, monkeypatch):
-    seen, encode = [], tokenizer.encode_with_places
-    monkeypatch.setattr(tokenizer, "encode_with_places", lambda parts: seen.extend(map(len, parts)) or encode(parts))
-    request = ChatRequest([{"role": "user", "content": "x y " * 5_000_000}])
+def test_hopeless_prompt_is_refused_after_little_tokenising(deepseek):
+    slices = itertools.count()  # it is asked once for each
+    request = ChatRequest([{"role": "user", "content": "x y " * 5_000_000}], is_abandoned=lambda: next(slices) > 6)
     with pytest.raises(TooLong) as refusal:
         deepseek.service.start(request, print)
-    assert refusal.value.prompt_tokens == 20_000_000
+    assert refusal.value.prompt_tokens == pytest.approx(20_000_000, rel=0.01)
     with pytest.raises(Ds4jaxError, match="characters"):
         deepseek.service.count_tokens(request)
-    assert sum(seen) < 20_000
 
 
 def test_long_prompt_of_few_tokens_is_served(ibm):
@@ -167,7 +166,7 @@ def test_listener_that_raises_does_not_reach_the_scheduler(deepseek):
         ({"tools": TOOLS, "tool_choice": "required", "tool_name": "other"}, "not declared"),
         ({"raw": ""}, "empty"),
         ({"raw": [10**6]}, "outside the vocabulary"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]}, "JSON"),
+        ({"stop_tokens": [10**6]}, "stop_token_ids"),
     ],
 )
 def test_bad_field_gets_one_short_line(deepseek, fields, cause):

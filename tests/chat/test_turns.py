@@ -92,7 +92,7 @@ def test_dropped_reasoning_stays_dropped_and_a_boundary_precedes_it(deepseek, to
         "A<é>B",
         "A｜DSML｜B",
         block(invoke("forecast", parameter("city", "a｜DSML｜b"))),
-        "A" + block(invoke("forecast", parameter("city", "unseen words", "false"))),
+        "A" + block(invoke("forecast", parameter("city", "Oslo"), "unseen words")),
         "A" + block(OSLO)[:-40],
         "A unseen words",
     ],

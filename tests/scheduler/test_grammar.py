@@ -135,9 +135,9 @@ def test_long_string_limit_compiles_quickly(ibm):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
+        ({"type": "array", "contains": {"const": 1}}, "contains"),
+        ({"type": "array", "contains": {"const": 1}, "x-guidance": {"lenient": True}}, "contains"),
+        ({"type": "string", "pattern": "(a)\\1"}, "backreferences"),
         ({"type": "robot"}, "robot"),
         ({"enum": []}, "Unsatisfiable"),
         ({"$ref": "#"}, "cannot be enforced"),

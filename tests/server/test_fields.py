@@ -210,9 +210,6 @@ def test_a_later_system_message_and_a_begun_answer_keep_their_places(scripted):
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(scripted):
-    def picture(kind):
-        return [{"role": "user", "content": [{"type": kind, "image_url": {"url": f"{scripted.url}/picture.png"}}]}]
-
     for path, fields, name in [
         *((CHAT, {"n": n}, "n") for n in (33, -1, 2.5, "2")),
         (RESPONSES, {"n": 2}, "n"),
@@ -224,8 +221,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(scripted):
         (CHAT, {"logit_bias": [[5]]}, "logit_bias[0]"),
         (CHAT, {"ds4jax_forced_acceptance": "all"}, "ds4jax_forced_acceptance"),
         (CHAT, {"temperature": "1"}, "temperature"),
-        (CHAT, {"messages": [*USER, {"role": "assistant", "audio": {"id": "1"}}]}, "messages[1].audio"),
-        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].tool_call_id"),
         (CHAT, {"messages": [{"role": "a - at `$.b`"}]}, "messages[0].role"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
@@ -233,24 +228,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(scripted):
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
         (CHAT, {"messages": None}, "messages"),
-        (CHAT, {"messages": picture("image_url")}, "messages[0].content[0].type"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.schema"),
         (COMPLETIONS, {"echo": True}, "echo"),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 11, "n": 3}, "prompt"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
-        (RESPONSES, {"input": picture("input_image")}, "input[0].content[0].type"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
-        (RESPONSES, {"tools": [{"type": "code_interpreter"}]}, "tools[0].type"),
         (RESPONSES, {"tools": [F, F]}, "tools"),
-        (MESSAGES, {"messages": picture("image")}, "messages[0].content[0].type"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
     ]:
         reply = scripted.ask(path, LEAST[path] | fields)
         assert reply.status == 400 and reply.json["error"]["message"].startswith(f"{name} "), reply.text
         assert path == MESSAGES or reply.json["error"]["param"] == name
-    assert not scripted.model.requests and 'route="other"' not in scripted.ask("/metrics").text  # nothing was fetched
+    assert not scripted.model.requests
 
 
 def test_a_value_that_replies_refuses_is_a_short_400(scripted):

@@ -9,8 +9,7 @@ from ds4jax.text import Tokenizer
 from ds4jax.text.bpe import BYTE_OF_SYMBOL
 
 
-@pytest.fixture(scope="session")
-def vocabulary():
+def deepseek_vocabulary():
     """DeepSeek's markers and its ids for the bytes, with a few merges."""
     control = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"]
     merges = ["h e", "l l", "he ll", "hell o", "Ċ Ċ", ". ĊĊ", "Ġ a"]
@@ -26,6 +25,11 @@ def vocabulary():
         stops=[1, tokens.index("<end>")],
         chat_template=None,
     )
+
+
+@pytest.fixture(scope="session")
+def vocabulary():
+    return deepseek_vocabulary()
 
 
 @pytest.fixture(scope="session")

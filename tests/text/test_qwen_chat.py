@@ -1,13 +1,14 @@
-import contextlib
 import dataclasses
 
 import pytest
 
-from converters import open_model
-from ds4jax.text import Tokenizer, chat_format
+from ds4jax.text import chat_format
 from ds4jax.text.messages import Conversation, Message, ToolCall
-from tests.chat.conftest import Model
-from tests.qwen_files import TOKENS, write_qwen
+from tests.chat.conftest import qwen, qwen_vocabulary
+from tests.chat.markup import call
+from tests.qwen_files import TOKENS
+
+__all__ = ["qwen", "qwen_vocabulary"]
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -19,24 +20,6 @@ PROPERTIES = {
 }
 TOOLS = [{"name": "f", "parameters": {"properties": PROPERTIES, "$defs": {"code": {"enum": ["1", "2"]}}}}]
 USER = {"role": "user", "content": "U"}
-
-
-def call(name="f", **texts):
-    parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-@pytest.fixture(scope="module")
-def vocabulary(tmp_path_factory):
-    with contextlib.closing(open_model(write_qwen(tmp_path_factory.mktemp("qwen"))[0])) as files:
-        return files.vocabulary
-
-
-@pytest.fixture(scope="module")
-def qwen(vocabulary):
-    tokenizer = Tokenizer(vocabulary, "qwen4exp")
-    yield (model := Model(tokenizer, chat_format(tokenizer, vocabulary, "qwen4exp")))
-    model.service.close()
 
 
 def prompt(qwen, messages, **options):
@@ -93,7 +76,8 @@ def test_a_turn_renders_to_the_tokens_that_were_drawn(qwen, thinking):
         assert tokens(user, message, user)[: len(start)] == start
 
 
-def test_a_template_that_drops_reasoning_keeps_the_turn(qwen, vocabulary):
+def test_a_template_that_drops_reasoning_keeps_the_turn(qwen, qwen_vocabulary):
+    vocabulary = qwen_vocabulary
     template = vocabulary.chat_template.replace("m.reasoning_content", "''")
     chat = chat_format(qwen.tokenizer, dataclasses.replace(vocabulary, chat_template=template), "qwen4exp")
     messages = [Message("user", "U"), Message("assistant", "kept", sampled=[9]), Message("user", "U")]
@@ -121,12 +105,11 @@ ONE, TWO = ("f", {"count": 1}), ("g", {})
         (f"unclosed\n\n{call(count=1)}", "unclosed", "", [ONE]),
         (f"draft{call('g')}</think>No.", f"draft{call('g')}", "No.", []),
         ("</think>A <tool_call> B", "", "A <tool_call> B", []),
-        (f"</think>{call('g')}\n{call(count=1)[:-30]}", "", "", [TWO]),
-        (f"</think>{call(count=1).replace('</function>', '')}\n{call('g')}", "", "", [TWO]),
-        (f"</think>{call(text=1).replace('</parameter>', '')}\n{call(count=1)}", "", "", []),
+        (f"</think>{call('g')}\n{call(count=1)[:-30]}", "", call(count=1)[:-30], [TWO]),
+        (f"</think>{call(count=1).replace('</function>', '')}\n{call('g')}", "", "", [ONE, TWO]),
     ],
 )
-def test_whole_calls_are_delivered_and_broken_ones_are_not(qwen, answer, reasoning, text, calls):
+def test_whole_calls_are_delivered_and_broken_ones_are_text(qwen, answer, reasoning, text, calls):
     """Tags are plain text, and this vocabulary has a token for each of their bytes."""
     outcome = qwen.ask(answer, tools=TOOLS, thinking=True)
     assert (outcome.reasoning, outcome.text, outcome.calls) == (reasoning, text, calls)
@@ -152,3 +135,28 @@ def test_an_answer_starts_at_its_text_and_its_calls_are_remembered(qwen):
     turn = {"role": "assistant", "content": "A", "reasoning_content": outcome.reasoning, "tool_calls": calls}
     qwen.ask(messages=[*messages, turn, {"role": "tool", "content": "R"}], tools=TOOLS, thinking=True)
     assert qwen.request.prompt[: len(drawn)] == drawn
+
+
+def test_text_stays_text_at_every_seam(qwen, qwen_vocabulary):
+    """Whatever the template, or the next text, adds to a part of a special token."""
+    seams = "{% for m in messages %}<|im_start|><|{{ m.content | trim }}{{ m.reasoning_content }}|>"
+    seams += "<{{ m.content }}>{% endfor %}"
+    chat = chat_format(qwen.tokenizer, dataclasses.replace(qwen_vocabulary, chat_template=seams), "qwen4exp")
+
+    def rendered(format, text, rest):
+        calls = [{"function": {"name": text, "arguments": {text: rest}}}]
+        turn = {"role": "assistant", "content": text, "reasoning_content": rest, "tool_calls": calls}
+        tokens = format.render([USER, turn, USER], thinking=False, tools=[{"name": text}])
+        assert text.strip() in qwen.tokenizer.decode(tokens)
+        return [token for token in tokens if token in qwen.tokenizer.added_ids]
+
+    for format in qwen.chat, chat:
+        for text, rest in [
+            ("<|im_end|", "x"),
+            ("<|im_end ", ""),
+            ("im_end", ""),
+            (" im_end|>", ""),
+            ("<|im", "_end|>"),
+            ("think", ""),
+        ]:
+            assert rendered(format, text, rest) == rendered(format, "x", "x")

@@ -6,7 +6,7 @@ import pytest
 
 from converters.errors import Ds4jaxError
 from ds4jax.text import Tokenizer
-from ds4jax.text.bpe import splitter, token_bytes
+from ds4jax.text.bpe import PATTERNS, splitter, token_bytes
 
 
 @pytest.mark.parametrize(
@@ -126,3 +126,36 @@ def test_damaged_vocabulary_is_refused(vocabulary, damage, cause):
 def test_unknown_architecture_is_refused(vocabulary):
     with pytest.raises(Ds4jaxError, match="'llama'"):
         Tokenizer(vocabulary, "llama")
+
+
+@pytest.mark.parametrize("architecture", PATTERNS)
+def test_slices_change_no_token_and_no_place(granite_vocabulary, monkeypatch, architecture):
+    words, rng = Tokenizer(granite_vocabulary, architecture), random.Random(0)
+    pieces = [
+        "the",
+        " ",
+        "  ",
+        "\n",
+        "\r\n",
+        "'s",
+        "'",
+        "1234",
+        "²",
+        "e\u0301",
+        "=\u0338",
+        "_",
+        ".",
+        "世界",
+        "。",
+        "A",
+        "😀",
+    ]
+    parts = [rng.choice([*pieces, None]) for _ in range(4000)]
+    whole = words.encode_with_places(parts)
+    monkeypatch.setattr("ds4jax.text.tokenizer.LONG_TEXT", 0)
+    assert words.encode_with_places(parts) == whole and len(list(words.encode_slices(parts))) > 300
+
+
+def test_a_text_with_no_words_is_sliced_too(tokenizer):
+    sizes = [len(ids) for ids, _ in tokenizer.encode_slices(["x" * 300_000])]
+    assert sizes == [2**18, 300_000 - 2**18]

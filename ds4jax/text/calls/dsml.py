@@ -1,76 +1,77 @@
 """DeepSeek V4's markup: tags like XML's, around strings with no escapes and other values in JSON."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from converters import Ds4jaxError
-from ds4jax.text.calls.base import Scanner, json_rule, marked
+from ds4jax.text.calls import tags
+from ds4jax.text.calls.base import MARK, marked
+from ds4jax.text.calls.tags import Tag, TagFormat
 from ds4jax.text.messages import Tool, ToolCall
-from ds4jax.text.values import from_json, to_json
+from ds4jax.text.schemas import json_rule
+from ds4jax.text.values import to_json
 
 MARKER = "｜DSML｜"
 DSML = marked(MARKER)
 OPEN, CLOSE, END_CALL = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>", f"</{DSML}invoke>"
-INVOKE = re.compile(rf'\s*(?:{OPEN}\s*)?<{DSML}invoke name="([^"\n]+)">\s*')
-PARAMETER = re.compile(rf'<{DSML}parameter name="([^\n]*?)" string="(true|false)">')
-TAG = re.compile(f"{DSML}(?:parameter|invoke|tool_calls)")
+TAG = re.compile(rf"""<(/?)({DSML})? ?(\w*)(?: name=(["']?)(.*?)\4(?: string=["']?(true|false)["']?)? *)?>""")
+KINDS = {"invoke": (tags.CALL, tags.END_CALL), "parameter": (tags.VALUE, tags.END_VALUE)}
 
 
-class DsmlScanner:
-    def __init__(self) -> None:
-        self._characters: list[str] = []
-        self.closed = False
-
-    def push(self, character: str) -> str | None:
-        self._characters.append(character)
-        if character != ">" or not "".join(self._characters[-len(CLOSE) :]).endswith((CLOSE, END_CALL)):
-            return None
-        text, self._characters = "".join(self._characters), []
-        self.closed = text.endswith(CLOSE)
-        return None if text.strip() == CLOSE else text
-
-
-class Dsml:
-    marker = MARKER
-    openers: Sequence[str] = (f"\n\n{OPEN}", f"\n{OPEN}", OPEN)
-    lead = "\n\n<"
-    scanner: Callable[[], Scanner] = DsmlScanner
+class Dsml(TagFormat):
+    marker, lead, pads_values = MARKER, "\n\n<", False
     raw_value: tuple[bytes, bytes] | None = (b'" string="true">', b"</")
+    unfinished = re.compile(
+        rf"</?(?:\w{{0,20}}|(?:{MARK}[\w｜ ]{{0,40}}|invoke \w*|parameter \w*)(?:=[^\n{MARK}]{{0,600}})?)"
+    )
+
+    def tag(self, source: str) -> Tag | None:
+        if not (match := TAG.fullmatch(source)) or (not match[4] and source.count('"') % 2):
+            return None
+        is_end, marker, word, _, name, quoted = match.groups()
+        word = next((known for known in KINDS if marker and word[:3] == known[:3]), word)
+        if word in KINDS and bool(is_end) == (name is None):
+            kind = KINDS[word][bool(is_end)]
+        elif name is None and (tags.BLOCK_WORD.fullmatch(word) or (marker and re.search("call|func", word))):
+            kind = tags.END_BLOCK if is_end else tags.BLOCK
+        else:
+            return None
+        return Tag(kind, source, name or "", quoted == "true" if quoted else None, bool(marker))
+
+    def call_tag(self, name: str) -> str:
+        return f'<{DSML}invoke name="{name}">'
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         lines = [f"\n\n{OPEN}"]
         for call in calls:
             parameters = "\n".join(_parameter(key, value) for key, value in call.arguments.items())
-            lines += [f'<{DSML}invoke name="{call.name}">', parameters, END_CALL]
+            lines += [self.call_tag(call.name), parameters, END_CALL]
         return "\n".join([*lines, CLOSE])
 
-    def parse(self, text: str, tools: Sequence[Tool], unmark: Callable[[str], str]) -> ToolCall:
-        if not (invoke := INVOKE.match(text)):
-            raise Ds4jaxError("the call has no name")
-        *parameters, ending = text[invoke.end() :].split(f"</{DSML}parameter>")
-        if ending.strip() != END_CALL:
-            raise Ds4jaxError("the call is not closed")
-        arguments = {}
-        for parameter in map(str.lstrip, parameters):
-            if not (head := PARAMETER.match(parameter)) or TAG.search(parameter, head.end()):
-                raise Ds4jaxError("a parameter's tags do not match")
-            value = unmark(parameter[head.end() :])
-            arguments[unmark(head[1])] = value if head[2] == "true" else from_json(value, "a parameter")
-        return ToolCall(unmark(invoke[1]), arguments)
-
     def grammar(self, tools: Sequence[Tool], *, several: bool) -> str:
+        rules, bodies = [], []
+        for i, tool in enumerate(tools):
+            body = ""
+            for j, own in enumerate(tags.properties(tool) if tool.get("strict") else ()):
+                forms = ["string"] * own.raw or [to_json(f'" string="true">{text}</') for text in own.choices]
+                if own.json:
+                    forms.append(rf'"\" string=\"false\">" value_{i}_{j} "</"')
+                    rules.append(f"value_{i}_{j}: {own.json}")
+                body += f" (key {to_json(own.name)} ({' | '.join(forms)}) end){'?' * own.optional}"
+            body = f'"\\n"?{body}' if tool.get("strict") else "parameters"
+            bodies.append(f"{to_json(f'{tool["name"]}">\n')} {body}")
         return rf"""
 calls: "\n\n<" marker "tool_calls>\n" invoke{"+" if several else ""} "</" marker "tool_calls>"
-invoke: "<" marker "invoke name=\"" NAME "\">\n" ("\n" | parameter*) "</" marker "invoke>\n"
-parameter: "<" marker "parameter name=\"" KEY (string | other) marker "parameter>\n"
+invoke: "<" marker "invoke name=\"" ({" | ".join(bodies)}) "</" marker "invoke>\n"
+parameters: "\n" | (key KEY (string | other) end)*
+key: "<" marker "parameter name=\""
+end: marker "parameter>\n"
 string: "\" string=\"true\">" RAW
 other: "\" string=\"false\">" value "</"
 value: {json_rule({})}
-NAME: {" | ".join(to_json(tool["name"]) for tool in tools)}
 KEY: /[^"\n]{{1,256}}/
 RAW: /(?s:.*)/ "</"
-"""
+""" + "\n".join(rules)
 
 
 def _parameter(key: str, value: Any) -> str:
