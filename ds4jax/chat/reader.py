@@ -124,7 +124,7 @@ class Reader:
             return None if is_forbidden else self.calls.grow(piece, enforced=self._enforced)
         if piece.kind != "markup":
             self._withheld += is_forbidden
-            if not is_forbidden and not self.calls.end(piece.call, enforced=self._enforced):
+            if not is_forbidden and not self.calls.end(piece.call, enforced=self._enforced and not piece.mended):
                 return self._say(piece.source, last=False)
         self._shown += len(piece.source)
         self._due_logprobs()

@@ -27,6 +27,8 @@ from ds4jax.server.settings import Settings
 type Frames = Iterable[Json | str]  # the data of server-sent events
 
 LEAST_LOGPROB = -9999.0  # JSON has no −∞
+# Other servers' fields that would change the answer, unless they are empty or 0.
+IGNORED = "grammar", "guided_grammar", "guided_regex", "guided_choice", "min_tokens", "bad_words", "mirostat"
 # A client that is still there for a cancelled reply did not cancel it.
 FAILURES = {"failed": ("the reply failed", 500), "cancelled": ("the server is shutting down", 503)}
 
@@ -56,7 +58,7 @@ class Exchange(abc.ABC):
     def __init__(self, body: Body, settings: Settings) -> None:
         self.model, self.key, self.created = settings.model, secrets.token_hex(12), int(time.time())
         self.streamed = body.get("stream", bool, False)
-        self.warnings: list[str] = []
+        self.warnings = [f"{name} is ignored" for name in IGNORED if body.fields.get(name)]
         self.request = self.read(body, settings)
         if self.streamed:
             names = frozenset(filter(self.streams_arguments, (tool["name"] for tool in self.request.tools)))

@@ -30,6 +30,7 @@ BUDGET_FIELDS = (
     *("thinking.budget_tokens", "thinking_budget", "reasoning.max_tokens"),
     *("thinking_budget_tokens", "thinking_token_budget", "chat_template_kwargs.thinking_budget"),
 )
+SCHEMA_FIELDS = "json_schema", "guided_json", "structured_outputs.json"  # llama.cpp's and vLLM's
 RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's
 PACKED = "ds4jax-1:"
 
@@ -74,7 +75,7 @@ def output_schema(body: Body, path: str) -> Json | None:
     form = body.get(path, dict)
     match body.get(f"{path}.type", Literal["text", "json_object", "json_schema"], "json_schema" if form else "text"):
         case "text":
-            return None
+            return body.first(Json, *SCHEMA_FIELDS)
         case "json_object":
             return body.get(f"{path}.schema", Json, {"type": "object"})
     # Chat puts the schema one level deeper than the others do.

@@ -247,6 +247,13 @@ def test_a_strict_call_that_the_grammar_did_not_see_is_checked(tagged):
         assert outcome.calls == calls and (calls or outcome.text in answer) and bool(outcome.text) != bool(calls)
 
 
+def test_a_slip_inside_a_free_string_does_not_get_past_a_strict_tool(qwen):
+    schema = {"properties": {"a": TEXT, "n": {"type": "integer"}}, "required": ["a"]}
+    for text, calls in ("1", [("f", {"a": "x", "n": 1})]), ("one", []):
+        answer = call(a="x", n=text).replace("x\n</parameter>", "x")
+        assert qwen.ask(answer, tools=[{"name": "f", "parameters": schema, "strict": True}]).calls == calls
+
+
 def test_a_strict_tool_that_cannot_be_enforced_is_said_so(model):
     tools = [{"name": "f", "parameters": {"properties": {"a": {"contains": {}}}}, "strict": True}]
     outcome = model.ask(spelled(model, "f", a=[1]), tools=tools)

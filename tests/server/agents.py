@@ -4,7 +4,8 @@ npm install --prefix FOLDER @anthropic-ai/claude-code @openai/codex opencode-ai 
 python -m tests.server.agents FOLDER [AGENT ...]
 
 Each runs a command, reads a picture, writes a long file and answers. It has an empty environment and a dummy key, in a
-network namespace with only loopback. The set-ups are those of docs/agents.md. Needs Node.js 22, `unshare` and `ip`.
+network namespace with only loopback. The set-ups are those of docs/agents.md, with images switched on. It needs
+Node.js 22, `unshare` and `ip`.
 """
 
 import itertools

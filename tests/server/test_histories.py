@@ -242,6 +242,16 @@ def test_conventions_for_off_unlimited_and_random(served, path):
     assert asked.logit_bias == dict.fromkeys(served.model.tokenizer.stops, -100)
 
 
+def test_other_servers_fields_are_honoured_or_named(served):
+    for fields in (
+        {"json_schema": {"const": 7}},
+        {"guided_json": {"const": 7}},
+        {"structured_outputs": {"json": {"const": 7}}},
+    ):
+        assert served.ask(COMPLETIONS, "7 or so", **fields)["choices"][0]["text"] == "7"
+    assert served.ask(CHAT, grammar="root ::= 'a'", min_tokens=0)["warnings"] == ["grammar is ignored"]
+
+
 def test_effort_among_the_templates_arguments(served):
     for effort in "none", "max":
         served.ask(CHAT, reasoning_effort=effort)

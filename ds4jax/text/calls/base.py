@@ -19,6 +19,7 @@ class Piece(NamedTuple):
     source: str
     kind: Literal["prose", "markup", "call", "broken"] = "prose"
     call: ToolCall | None = None
+    mended: bool = False  # a value had no end of its own, so a grammar took what followed for part of it
 
 
 class Growth(NamedTuple):

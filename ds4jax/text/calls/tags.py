@@ -99,7 +99,7 @@ class TagParser:
         self._pieces: list[Piece | Growth] = []
         self._held: list[Tag] = []
         self._kinds: list[int] = []  # of those, but for spaces
-        self._after_call = False
+        self._after_call = self._mended = False
         self._source: list[str] = []  # of the call so far, but for what is held
         self._name: str | None = None
         self._arguments: dict[str, Any] = {}
@@ -233,6 +233,7 @@ class TagParser:
         space = "".join(tag.source for tag in self._held[:first])
         if not (closed := closed or self._kinds[:1] == [END_VALUE]) or self._format.pads_values:
             space = space[:-1] if space.endswith("\n") else space * closed
+        self._mended |= not closed
         text, expected = self._toolbox.unmark("".join(self._value) + space), self._toolbox.expected(self._name or "")
         is_strict, expected = self._toolbox.tools.get(self._name or "", {}).get("strict"), expected.at(key.name)
         # A strict tool's grammar asks for JSON wherever a string is not free.
@@ -245,5 +246,6 @@ class TagParser:
         if self._json:
             self._source += self._json.characters
             call = self._json.call(self._toolbox, self._name) if whole else None
-        self._pieces.append(Piece("".join(self._source), "call" if call else "broken", call))
+        self._pieces.append(Piece("".join(self._source), "call" if call else "broken", call, self._mended))
+        self._mended = False
         self._name, self._arguments, self._key, self._json, self._after_call = None, {}, None, None, bool(call)
