@@ -10,7 +10,7 @@ from converters.checkpoint.journal import Journal, claim
 from converters.checkpoint.manifest import Link, json_checksum
 from converters.checkpoint.writer import Progress, Writer
 from converters.errors import Ds4jaxError
-from converters.model import ModelFiles
+from converters.model import ModelFiles, model_stamp
 from converters.opening import open_model
 from converters.quantize import Quantized
 
@@ -47,7 +47,7 @@ def convert(
         command = shlex.join(["ds4jax", "convert", str(original.path.absolute()), str(folder.absolute()), *flags])
         try:
             with claim(folder) as lock_descriptor:
-                journal = Journal(folder, origin, command)
+                journal = Journal(folder, origin, model_stamp(original), command)
                 writer = Writer(model, folder, journal, link, progress or (lambda done, total: None))
                 if not journal.finished:
                     writer.write(origin, lock_descriptor)

@@ -36,7 +36,11 @@ class DirectReader:
         self._seconds_per_byte: dict[bool, list[float]] = {True: [], False: []}  # by whether the read was direct
         self._turns = itertools.cycle((True, False))
         with contextlib.suppress(OSError, AttributeError):  # not on this file system, or not on Linux
-            self._direct = io.FileIO(os.open(path, os.O_RDONLY | os.O_DIRECT))
+            direct = io.FileIO(os.open(path, os.O_RDONLY | os.O_DIRECT))
+            if os.path.sameopenfile(direct.fileno(), buffered.fileno()):
+                self._direct = direct
+            else:  # another file has just taken the name
+                direct.close()
 
     def read(self, out: memoryview, offset_bytes: int) -> int:
         """Returns how many of the first bytes of `out` it filled."""

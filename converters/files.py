@@ -1,13 +1,14 @@
 """Reading bytes and JSON, with every failure turned into a line that names the file; and replacing a file whole."""
 
 import contextlib
+import hashlib
 import io
 import json
 import math
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,27 +22,47 @@ from converters.scatter import try_reads
 
 PARTIAL_SUFFIX = ".partial"
 FEW_READS = 64  # so many are as quick one by one
+CHANGED = "the file changed while it was in use; start again"
 
 
 class File(contextlib.AbstractContextManager["File"]):
-    """A file that threads read at once. It is not mapped: a failing disk would then kill the process with SIGBUS."""
+    """A file that threads read at once. It is not mapped: a failing disk would then kill the process with SIGBUS.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    Once it has been written to, every read fails; unless the caller compares all that it reads with `checksums`.
+    """
+
+    def __init__(self, path: Path, *, checksums: bool = False) -> None:
+        self.path, self._checksums = path, checksums
         try:
-            status = path.stat()
-            if not stat.S_ISREG(status.st_mode):
+            if not stat.S_ISREG(path.stat().st_mode):
                 raise Ds4jaxError(f"{path}: not a regular file")
             self._file = io.FileIO(path)
+            self.status = os.fstat(self._file.fileno())
         except (FileNotFoundError, ValueError):  # a name with a NUL or a lone surrogate is the latter
             raise Ds4jaxError(f"{path}: no such file") from None
         except OSError as error:
             raise Ds4jaxError(f"{path}: {error.strerror}") from error
-        self.size_bytes, self.modified_ns = status.st_size, status.st_mtime_ns
+        self.size_bytes, self.modified_ns = self.status.st_size, self.status.st_mtime_ns
         self._direct = DirectReader(path, self._file)
+
+    def _has_changed(self) -> bool:
+        """A write moves the time before it moves any byte. A rename, a link or a change of mode moves neither."""
+        try:
+            now = os.fstat(self._file.fileno())
+        except OSError as error:
+            raise Ds4jaxError(f"{self.path}: read failed: {error.strerror}") from error
+        return (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns)
+
+    def _check_unchanged(self) -> None:
+        if not self._checksums and self._has_changed():
+            raise Ds4jaxError(f"{self.path}: {CHANGED}")
 
     def read_into(self, out: np.ndarray | bytearray, offset_bytes: int, *, direct: bool = False) -> None:
         """Fills `out`, which must be contiguous. With `direct`, whole pages may go round the file cache."""
+        self._fill(out, offset_bytes, direct)
+        self._check_unchanged()
+
+    def _fill(self, out: np.ndarray | bytearray, offset_bytes: int, direct: bool = False) -> None:
         rest = memoryview(out).cast("B")  # type: ignore[arg-type]
         if direct:
             count = self._direct.read(rest, offset_bytes)
@@ -52,7 +73,8 @@ class File(contextlib.AbstractContextManager["File"]):
             except OSError as error:
                 raise Ds4jaxError(f"{self.path}: read failed at byte {offset_bytes:,}: {error.strerror}") from error
             if not count:
-                raise Ds4jaxError(f"{self.path}: the file is cut short: it has no byte {offset_bytes:,}")
+                cause = f"; {CHANGED}" * self._has_changed()
+                raise Ds4jaxError(f"{self.path}: the file is cut short: it has no byte {offset_bytes:,}{cause}")
             rest, offset_bytes = rest[count:], offset_bytes + count
 
     def read(self, offset_bytes: int, size_bytes: int) -> bytearray:
@@ -71,7 +93,8 @@ class File(contextlib.AbstractContextManager["File"]):
                     try_reads(self._file.fileno(), out, offsets_bytes, rest, wait=wait)
         places = zip(np.arange(len(out))[rest].tolist(), offsets_bytes[rest].tolist(), strict=True)
         for row, offset_bytes in [(row, at) for row, at in places if not self._read_or_prefetch(out[row], at)]:
-            self.read_into(out[row], offset_bytes)
+            self._fill(out[row], offset_bytes)
+        self._check_unchanged()
 
     def _read_or_prefetch(self, out: UInt8[np.ndarray, " bytes"], offset_bytes: int) -> bool:
         """Returns whether the bytes were in the file cache. Not every system can tell, or takes the advice."""
@@ -92,6 +115,16 @@ class File(contextlib.AbstractContextManager["File"]):
     def __exit__(self, *_: object) -> None:
         self._direct.close()
         self._file.close()
+
+
+def stamp(files: Iterable[File], *, strict: bool = True) -> str:
+    """Stands for all their bytes, as they were at opening, with none read. A copy has another stamp.
+
+    A `strict` one also shows a write whose time was set back, but does not outlast a rename or a change of mode.
+    Devices are left out, since their numbers may change at a reboot.
+    """
+    marks = {(f.status.st_ino, f.size_bytes, f.modified_ns, f.status.st_ctime_ns * strict) for f in files}
+    return hashlib.sha256(json.dumps(sorted(marks)).encode()).hexdigest()
 
 
 def read_text(path: Path, max_bytes: int = TEXT_BYTES) -> str:

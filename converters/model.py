@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +12,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from converters.errors import Ds4jaxError
-from converters.files import File
+from converters.files import File, stamp
 from converters.stored import StoredTensor
 from converters.vocabulary import Vocabulary
 from pallas_kernels.quant import ExpertLayout, Format
@@ -49,6 +51,16 @@ class ModelFiles(Protocol):
 
     def close(self) -> None:
         """Releases the files."""
+
+
+def settings_text(model: ModelFiles) -> str:
+    return json.dumps([model.architecture, dict(model.config)], sort_keys=True)
+
+
+def model_stamp(model: ModelFiles, *, strict: bool = True) -> str:
+    """Stands for every setting and every weight. A checkpoint's manifest has checksums of all but the tables."""
+    files = [*model.files, *(table.file for table in model.tables.values())]
+    return hashlib.sha256((settings_text(model) + stamp(files, strict=strict)).encode()).hexdigest()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -126,6 +127,16 @@ def write_granite(folder, *, seed=1, shards=1, **config_overrides):
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=1, ensure_ascii=False), "utf-8")
     return folder
+
+
+def overwrite(path, old=None, *, keep_times=False):
+    """Writes zeros over these bytes, or over the last eight, in place."""
+    before, data = path.stat(), path.read_bytes()
+    with path.open("r+b") as file:
+        file.seek(data.rindex(old := old or data[-8:]))
+        file.write(bytes(len(old)))
+    if keep_times:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _random_q4_k(values, rng):

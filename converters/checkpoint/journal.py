@@ -70,10 +70,14 @@ def resuming_command(folder: Path) -> str:
 
 
 class Journal:
-    """The checksums of each finished part. `origin` identifies the source and the options."""
+    """The checksums of each finished part. `origin` identifies the source and the options.
 
-    def __init__(self, folder: Path, origin: dict[str, Any], command: str) -> None:
-        self._folder, self._header = folder, {"format_version": FORMAT_VERSION, "origin": origin, "command": command}
+    Under another `stamp` the source's bytes may differ all the same, so every part is written again.
+    """
+
+    def __init__(self, folder: Path, origin: dict[str, Any], stamp: str, command: str) -> None:
+        self._folder = folder
+        self._header = {"format_version": FORMAT_VERSION, "origin": origin, "stamp": stamp, "command": command}
         self.finished = (folder / MANIFEST).exists()
         self.checksums: dict[str, list[int]] = {}
         if self.finished:
@@ -83,15 +87,16 @@ class Journal:
         if (folder / JOURNAL).exists():
             earlier = read_json(folder / JOURNAL, LARGE_TEXT_BYTES)
             self._require_origin(earlier, "an unfinished conversion")
-            if earlier.get("format_version") == FORMAT_VERSION and is_sealed(earlier, "checksums"):
+            same = earlier.get("stamp", stamp) == stamp  # the first release wrote none
+            if same and earlier.get("format_version") == FORMAT_VERSION and is_sealed(earlier, "checksums"):
                 self.checksums = earlier["checksums"]  # or else every part is written again
         self._save()
 
     def _require_origin(self, earlier: dict[str, Any], what: str) -> None:
         if earlier.get("origin") != self._header["origin"]:
             raise Ds4jaxError(
-                f"{self._folder}: the folder holds {what} from another source or with other options; "
-                "delete it, or name another folder"
+                f"{self._folder}: the folder holds {what} from another source or with other options, or else "
+                "the file changed since; delete it, or name another folder"
             )
 
     def record(self, part: str, checksums: list[int]) -> None:

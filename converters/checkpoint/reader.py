@@ -44,6 +44,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path, table_path: Path | None, stack: ExitStack) -> None:
         self.path, path = folder, folder / MANIFEST
+        self.files: Sequence[File] = [stack.enter_context(File(path))]
         try:
             content = msgspec.convert(manifest.read_manifest(folder), Content)
         except (msgspec.ValidationError, UnicodeError) as error:
@@ -62,7 +63,6 @@ class Checkpoint:
             raise self._damaged(f"it lists the experts of {len(content.experts)} layers")
         self.expert_layouts = tuple(map(self._layout, content.experts))
 
-        self.files: Sequence[File] = [stack.enter_context(File(path))]
         self._linked: ModelFiles | None = None
         tables = [e for e in expected if e.role is Role.TABLE]
         if content.link:
@@ -125,7 +125,7 @@ class Checkpoint:
     def _open_store(self, stack: ExitStack) -> None:
         self._store = []
         for layer, layout in enumerate(self.expert_layouts):
-            file = stack.enter_context(File(self.path / manifest.expert_file(layer)))
+            file = stack.enter_context(File(self.path / manifest.expert_file(layer), checksums=True))
             file.require(self.config["expert_count"] * manifest.record_stride_bytes(layout), f"layer {layer}")
             self._store.append(file)
 
@@ -163,7 +163,7 @@ class Checkpoint:
         sizes = [file.size_bytes for file in linked.files if file.path != table_path]
         same = linked.expert_layouts == self.expert_layouts and linked.config == self.config
         if not same or any(size not in known for size in sizes):
-            raise Ds4jaxError(f"{path}: the file has changed since {self.path} was linked to it; {REMEDY}")
+            raise Ds4jaxError(f"{path}: the file changed since {self.path} was linked to it; {REMEDY}")
         # Another release can have the same size and settings. Its very first expert gives it away.
         self.read_expert(0, 0, np.empty(self.expert_layouts[0].record_words, np.int32))
 
@@ -175,10 +175,10 @@ class Checkpoint:
         out = np.empty((pieces[-1].span.stop - first, words), np.int32)
         for piece in pieces:
             part = out[piece.span.start - first : piece.span.stop - first]
-            with File(self.path / piece.file) as file:
+            with File(self.path / piece.file, checksums=True) as file:
                 file.read_into(part, 0)
             if manifest.checksum(part) != piece.crc32:
-                raise Ds4jaxError(f"{file.path}: the checksum is wrong, so the file is damaged; {REMEDY}")
+                raise Ds4jaxError(f"{file.path}: the checksum is wrong, so the file changed or is damaged; {REMEDY}")
         if self._roles[name] is Role.EXPERT_IDS:
             check_expert_ids(out, self.config["expert_count"], name, self.path)
         return out[rows.start - first : rows.stop - first]
@@ -193,7 +193,7 @@ class Checkpoint:
                 self._store[layer].read_into(record, expert * manifest.record_stride_bytes(layout), direct=direct)
             if manifest.checksum(record) != self._experts[layer].crc32[expert]:
                 path = (self._linked or self._store[layer]).path
-                raise Ds4jaxError(f"{path}: the checksum is wrong, so the file is damaged or has changed; {REMEDY}")
+                raise Ds4jaxError(f"{path}: the checksum is wrong, so the file changed or is damaged; {REMEDY}")
 
     def close(self) -> None:
         self._stack.close()

@@ -27,7 +27,7 @@ class Session:
         """With the `path` of a saved one, it goes on from there."""
         self._runner, self._model, self._tokens = runner, runner.model, list[int]()
         self._held = 0  # tokens in the runner's state. It computes the others again when it needs them.
-        self._saving = Saving(self._model.pages, self._model.digest)
+        self._saving = Saving(self._model.pages, self._model.identity.model, self._model.identity.state)
         if path:
             with self._model.peers.together():
                 limits = {"context": self._model.plan.context, "vocab": self._model.vocab}

@@ -1,6 +1,6 @@
 """A session in a file. Its records are a header, the tokens, and the parts of the state.
 
-The state is only a short cut. An engine that would lay it out otherwise computes it again from the tokens.
+The state is only a short cut. An engine that might compute it or lay it out otherwise starts from the tokens.
 """
 
 import json
@@ -20,13 +20,15 @@ MAX_HEADER_BYTES = 1 << 16
 
 class Saving(NamedTuple):
     pages: Pages
-    model: str  # a digest of the weights
+    model: str  # a sample of the weights: with another, a session is refused
+    stamp: str  # of all that the state depends on
 
     def save(self, path: Path, tokens: list[int], read: Callable[[int], bytes | None]) -> None:
         """`read` gives a part of the state by its number."""
 
         def records() -> Iterator[bytes]:
-            yield json.dumps({"model": self.model, "layout": str(self.pages), "tokens": len(tokens)}).encode()
+            header = {"model": self.model, "stamp": self.stamp, "layout": str(self.pages), "tokens": len(tokens)}
+            yield json.dumps(header).encode()
             yield np.array(tokens, "<i4").tobytes()
             for data in map(read, range(len(tokens) // PAGE_TOKENS + 1)):
                 if data is None:
@@ -53,7 +55,7 @@ class Saving(NamedTuple):
             tokens = np.frombuffer(records.next(4 * length), "<i4")
             if ((tokens < 0) | (tokens >= vocab)).any():
                 raise records.damaged("a token is outside the vocabulary")
-            if header.get("layout") != str(self.pages):
+            if (header.get("stamp"), header.get("layout")) != (self.stamp, str(self.pages)):
                 return tokens.tolist(), 0
             for part in range(length // PAGE_TOKENS + 1):
                 write(part, length, records.next(self.pages.size_bytes(part, length)))

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from converters import Ds4jaxError, ModelFiles
+from converters.model import settings_text
 from ds4jax.experts.loading import resident_pool, streaming_pool
 from ds4jax.experts.profile import Profile, Uses, read_profile, uses_of
 from ds4jax.experts.traffic import Traffic
@@ -26,6 +27,7 @@ from ds4jax.models.base import Compute, LayerCache
 from ds4jax.options import LoadOptions
 from ds4jax.runtime.chunks import Chunks
 from ds4jax.runtime.drafters.head import Head, load_head
+from ds4jax.runtime.identity import Identity, identify
 from ds4jax.runtime.kernels import kernels_text
 from ds4jax.runtime.mailbox import Mailbox
 from ds4jax.runtime.opening import Planned
@@ -43,7 +45,7 @@ class LoadedModel:
     compute: Compute
     pipeline: Pipeline
     peers: Peers
-    digest: str  # of the weights
+    identity: Identity
     head: Head | None
     kv_rams: list[KvRam]
 
@@ -131,7 +133,7 @@ def _load_stage(
 
 def load_model(planned: Planned, options: LoadOptions, progress: Callable[[int, int], None] | None) -> LoadedModel:
     """`progress` is called with the bytes loaded, and their total. The files are closed once nothing reads them."""
-    files, _, device, compute, plan = planned
+    files, draft, device, compute, plan = planned
     shape, done_bytes = (len(files.expert_layouts), files.config["expert_count"]), 0
     shares = plan.stages or (StagePlan(device, range(shape[0]), frozenset(files.tensors), plan),)
     peers = Peers([share.device for share in shares])
@@ -154,7 +156,7 @@ def load_model(planned: Planned, options: LoadOptions, progress: Callable[[int, 
         loaded = {index: _load_stage(planned, share, options, profile, advance) for index, share in local.items()}
     last, head, digest = loaded[max(loaded)]
     sizes = plan.context, plan.chunk, plan.parallel, plan.kv_resident, [share.layers for share in shares]
-    settled = str((digest, *sizes, plan.streaming, compute.dtype, compute.kv))
+    settled = str((digest, settings_text(files), *sizes, plan.streaming, compute.dtype, compute.kv))
     if any(other != settled for other in peers.gather(settled)):
         raise Ds4jaxError("the processes were not all given the same model and options")
     if plan.streaming or files.tables:
@@ -162,4 +164,5 @@ def load_model(planned: Planned, options: LoadOptions, progress: Callable[[int, 
     else:
         files.close()
     pipeline = Pipeline(shares, {index: own[0] for index, own in loaded.items()}, peers, files.config["vocab_size"])
-    return LoadedModel(files, plan, compute, pipeline, peers, digest, head, kv_rams)
+    identity = identify(digest, files, draft, compute, peers)
+    return LoadedModel(files, plan, compute, pipeline, peers, identity, head, kv_rams)

@@ -60,6 +60,8 @@ class ModelRunner:
         self._decoder = Decoder(model, slots, self._drafter, max(1, size), drafts.spec_min_p if drafts else 0)
         self._rams = [(ram, ram.lend(self, slots)) for ram in model.kv_rams]
         self.layout = "+".join(map(str, self._pages))  # of a snapshot's bytes
+        head = model.identity.head * (self._drafter is model.head)
+        self.origin = f"{model.identity.state} {head} {self.layout}"  # all that they depend on, but for the tokens
         self.depth = max(1, CHUNKS_PER_STAGE * (len(model.pipeline.plans) - 1))
 
     @functools.cached_property

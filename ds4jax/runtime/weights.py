@@ -59,7 +59,7 @@ class FileWeights:
     def digest(self) -> str:
         """Tells models apart, wherever their files lie: by the first row of each tensor loaded, and the first expert.
 
-        Saved sessions hold it, so the recipe is part of their format.
+        Saved sessions hold it, so the recipe is part of their format. It is too weak to vouch for their state.
         """
         record = np.empty(self._files.expert_layouts[0].record_words, np.int32)
         self._files.read_expert(0, 0, record)

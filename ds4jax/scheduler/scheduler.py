@@ -32,7 +32,7 @@ class Scheduler:
     def __init__(self, runner: ModelRunner, ends: Collection[int], cache: PrefixCache | None = None) -> None:
         """`ends` are the tokens that end a turn."""
         self._runner, self._ends, self.counts = runner, ends, Counts()
-        self._origin = digest(f"{runner.model.digest} {runner.layout}".encode())
+        self._origin = digest(runner.origin.encode())
         self.slots = Slots(runner, cache or PrefixCache(runner.size_bytes, ram_bytes=0, folder=None, disk_bytes=0))
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []  # those with a slot, the oldest first

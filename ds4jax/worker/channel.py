@@ -53,7 +53,7 @@ class Planned(Message, frozen=True):
 
 
 class Ready(Message, frozen=True):
-    weights: str  # their digest
+    weights: str  # `Identity.files`
     engine: str  # its description
 
 

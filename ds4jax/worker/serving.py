@@ -109,7 +109,7 @@ class Worker:
         if follows and isinstance(runner, SharedRunner):
             threading.Thread(target=self._leave_when_closed, daemon=True).start()
             runner.warm_up_all(lambda done, total: None)
-            self._channel.send(Ready(model.digest, str(engine)))
+            self._channel.send(Ready(model.identity.files, str(engine)))
             return runner.follow()
         grammars, tiers, ready = Grammars(engine.tokenizer, engine.chat.calls), None, False
         scheduler = SchedulerThread(runner, grammars, cache=load.cache, warms_up=True, on_fatal=self._on_fatal)
@@ -124,7 +124,7 @@ class Worker:
                     draw(int(100 * status.progress), 100)
                     if ready := not status.starting:
                         say(f"ready after {time.perf_counter() - start:.1f} s of compiling")
-                        self._channel.send(Ready(model.digest, str(engine)))
+                        self._channel.send(Ready(model.identity.files, str(engine)))
                 self._channel.send(Shown(status, computing, None if tiers is shown else list(map(bytes, tiers))))
         if isinstance(runner, SharedRunner):
             runner.dismiss()

@@ -1,3 +1,4 @@
+import contextlib
 import random
 import stat
 from pathlib import Path
@@ -6,13 +7,17 @@ import numpy as np
 import pytest
 
 import ds4jax
+from converters import open_model
 from ds4jax import Ds4jaxError, Session
 from ds4jax.memory import pages
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.work import Write
-from tests.model_files import write_granite
+from tests.converters.checks import edit_json, record
+from tests.model_files import overwrite, write_granite
+from tests.reliability.subjects import quick_convert
 
 TOKENS = [5, 6, 7]
+LOADING = {"context": 128, "prefill_chunk": 32, "dtype": "float32"}
 
 
 @pytest.fixture
@@ -22,12 +27,45 @@ def saved(tiny_engine, tmp_path):
     return tmp_path / "talk"
 
 
-def test_a_file_of_version_1_opens_without_a_prefill(tiny_engine, monkeypatch):
-    want = tiny_engine.logits([*TOKENS, 8])[-1]
-    monkeypatch.setattr(ModelRunner, "prefill", None)
-    session = tiny_engine.restore(Path(__file__).with_name("session_v1"))
+def assert_computed_again(engine, path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pages.Pages, "write", None)
+        session = engine.restore(path)
     assert session.tokens == TOKENS
-    np.testing.assert_allclose(session.decode(8), want, atol=1e-4)
+    np.testing.assert_allclose(session.decode(8), engine.logits([*TOKENS, 8])[-1], atol=1e-4)
+
+
+def test_a_later_load_of_the_same_files_needs_no_prefill(tiny_granite, tiny_engine, saved, monkeypatch):
+    want, engine = tiny_engine.logits([*TOKENS, 8])[-1], ds4jax.load(tiny_granite, **LOADING)
+    monkeypatch.setattr(ModelRunner, "prefill", None)
+    np.testing.assert_allclose(engine.restore(saved).decode(8), want, atol=1e-4)
+
+
+def test_a_file_of_the_first_release_is_computed_again(tiny_engine, monkeypatch):
+    assert_computed_again(tiny_engine, Path(__file__).with_name("session_v1"), monkeypatch)
+
+
+@pytest.mark.parametrize("change", ["rope_theta", "later experts", "later rows", "moved and converted"])
+def test_state_is_bound_to_every_setting_and_byte(tmp_path, monkeypatch, change):
+    model = write_granite(tmp_path / "model")
+    (session := ds4jax.load(model, **LOADING).session()).prefill(TOKENS)
+    session.save(tmp_path / "talk")
+    if change == "rope_theta":
+        edit_json(model / "config.json", rope_theta=10.0)
+    elif change == "moved and converted":
+        quick_convert(model.rename(tmp_path / "moved"), model)
+    else:
+        with contextlib.closing(open_model(model)) as files:
+            words = record(files, 1, 7) if change == "later experts" else files.read("blk.0.attn_v")
+        overwrite(model / "model.safetensors", words.tobytes()[-512:], keep_times=True)
+    assert_computed_again(ds4jax.load(model, **LOADING), tmp_path / "talk", monkeypatch)
+
+
+def test_8_bit_state_is_bound_to_the_type_that_computed_it(tiny_granite, tmp_path, monkeypatch):
+    wide, narrow = (ds4jax.load(tiny_granite, **LOADING | {"dtype": d, "kv": "int8"}) for d in ("float32", "bfloat16"))
+    wide.session().save(tmp_path / "talk")
+    monkeypatch.setattr(pages.Pages, "write", None)
+    assert narrow.restore(tmp_path / "talk").position == 0
 
 
 def test_a_file_is_private_and_an_empty_session_can_be_saved(tiny_engine, saved):
@@ -38,9 +76,7 @@ def test_a_file_is_private_and_an_empty_session_can_be_saved(tiny_engine, saved)
 
 def test_another_layout_is_computed_again_from_the_tokens(tiny_engine, saved, monkeypatch):
     monkeypatch.setattr(pages, "REVISION", pages.REVISION + 1)
-    monkeypatch.setattr(pages.Pages, "write", None)
-    session = tiny_engine.restore(saved)
-    np.testing.assert_allclose(session.decode(8), tiny_engine.logits([*TOKENS, 8])[-1], atol=1e-4)
+    assert_computed_again(tiny_engine, saved, monkeypatch)
 
 
 def test_a_file_is_bound_to_the_weights_and_must_fit(tiny_granite, saved, tmp_path):

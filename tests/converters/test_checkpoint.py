@@ -262,11 +262,11 @@ def test_a_linked_gguf_that_changed_or_left_is_noticed(small_gguf, out):
     convert(small_gguf, out, link_experts=True)
 
     flip_byte(small_gguf, -100)
-    with refused(r"small.gguf: .*has changed.*\(layer 2, expert 5\)"):
+    with refused(r"small.gguf: .*the file changed.*\(layer 2, expert 5\)"):
         record(open_model(out), 2, 5)
     for changes in ({"seed": 2, "experts": 6}, {"experts": 7}):
         write_deepseek(small_gguf, layers=3, heads=2, expert_dim=256, **changes)
-        with refused("small.gguf: .*has changed"):
+        with refused("small.gguf: .*the file changed"):
             open_model(out)
     small_gguf.unlink()
     with refused("small.gguf: no such file; it holds the experts"):

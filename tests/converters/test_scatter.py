@@ -7,6 +7,7 @@ import pytest
 from converters import Ds4jaxError, scatter
 from converters.files import FEW_READS, File
 from converters.stored import SCATTERED_ROWS, StoredTensor
+from tests.model_files import overwrite
 
 ROWS, START = 500, 37
 RAW = np.random.default_rng(0).integers(0, 256, (ROWS, 90), np.uint8)
@@ -32,6 +33,13 @@ def test_a_row_that_is_cut_short_is_named(table, count):
     os.truncate(table.file.path, table.end_bytes - 1)
     with pytest.raises(Ds4jaxError, match=f"table: the file is cut short: it has no byte {table.end_bytes - 1:,}"):
         table.read_scattered(np.arange(-count, 0) % ROWS)
+
+
+@pytest.mark.parametrize("count", [1, FEW_READS + 1])
+def test_no_row_comes_from_a_file_that_changed(table, count):
+    overwrite(table.file.path)
+    with pytest.raises(Ds4jaxError, match="table: the file changed"):
+        table.read_scattered(np.arange(count))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

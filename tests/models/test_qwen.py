@@ -182,13 +182,14 @@ def test_drafts_change_no_answer_and_the_head_follows_its_equations(engine):
 
 def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want):
     (session := engine.session()).prefill(TOKENS[:9])
-    data = shards[1].read_bytes()
+    data, before = shards[1].read_bytes(), shards[1].stat()
     try:
         os.truncate(shards[1], 0)
-        with pytest.raises(Ds4jaxError, match=r"^\S*table.gguf: the file is cut short"):
+        with pytest.raises(Ds4jaxError, match=r"^\S*table.gguf: the file is cut short.*the file changed"):
             session.decode(TOKENS[9])
     finally:
         shards[1].write_bytes(data)
+        os.utime(shards[1], ns=(before.st_atime_ns, before.st_mtime_ns))
     close(session.decode(TOKENS[9]), want[9])
 
 

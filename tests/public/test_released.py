@@ -58,5 +58,6 @@ def test_a_servers_prefixes_turns_and_profile(files_of, recorded, unpacked, tmp_
         assert "2" in server.get("/status")[1]["experts"]["tiers"]
         reply = released.next_turn(server, recorded["chat"]["first"])
     assert reply["choices"][0]["message"]["content"] == recorded["chat"]["second"]
-    for field in ("prompt_tokens", "prompt_tokens_details"):
-        assert reply["usage"][field] == recorded["chat"]["usage"][field]
+    assert reply["usage"]["prompt_tokens"] == recorded["chat"]["usage"]["prompt_tokens"]
+    # Its snapshots were bound to only a sample of the weights, so they are built again.
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

@@ -131,7 +131,8 @@ def write_subjects(root, engine):
     quick_convert(shutil.copy(gguf, folder("linked") / "m.gguf"), root / "linked/out", link_experts=True)
     source, unfinished = write_granite(root / "source", **GRANITE), root / "unfinished"
     begin_conversion(source, unfinished)
-    session, profile = shutil.copy(SESSION, folder("session") / "talk.state"), folder("profile") / "uses.json"
+    session, profile = folder("session") / "talk.state", folder("profile") / "uses.json"
+    engine.restore(SESSION).save(session)  # with a state that this engine trusts, and so reads
     profile.write_text(json.dumps({"format": FORMAT, "version": VERSION, "uses": np.eye(2, 8).tolist()}))
     with _cache(root / "cache", engine) as cache:
         cache.put(HASHES, 300, lambda part: bytes(engine.loaded.pages.size_bytes(part, 300)), shared=0, awaited=())

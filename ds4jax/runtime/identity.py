@@ -1,0 +1,22 @@
+"""Telling whether two loads have the same model, without reading all of it."""
+
+import hashlib
+from typing import NamedTuple
+
+from converters import ModelFiles
+from converters.model import model_stamp
+from ds4jax.models.base import Compute
+from ds4jax.runtime.split.peers import Peers
+
+
+class Identity(NamedTuple):
+    model: str  # a sample of the weights, which tells models apart wherever they lie, but not their variants
+    state: str  # all that the layers' state depends on; the same in every process
+    head: str  # and what a draft head's depends on besides
+    files: str  # this process's, which keep it through a rename or a change of mode
+
+
+def identify(sample: str, files: ModelFiles, draft: ModelFiles | None, compute: Compute, peers: Peers) -> Identity:
+    copies = dict.fromkeys(peers.gather(model_stamp(files)))  # processes that share the files count as one
+    state = hashlib.sha256(f"{sample} {[*copies]} {compute.dtype} {compute.kv}".encode()).hexdigest()
+    return Identity(sample, state, model_stamp(draft) if draft else "", sample + model_stamp(files, strict=False))
