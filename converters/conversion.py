@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from converters.arguments import boolean, callback, file_path, known_options
 from converters.checkpoint.journal import Journal, claim
 from converters.checkpoint.manifest import Link, json_checksum
 from converters.checkpoint.writer import Progress, Writer
@@ -15,6 +16,7 @@ from converters.opening import open_model
 from converters.quantize import Quantized
 
 
+@known_options
 def convert(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -32,16 +34,15 @@ def convert(
     """
     if quantize is not None and (quantize := str(quantize).lower()) != "q8_0":
         raise Ds4jaxError(f"cannot quantise to {quantize!r}: the only choice is q8_0")
-    if not os.fspath(out):
-        raise Ds4jaxError("the output folder's path is empty")
-    folder = Path(os.path.expanduser(out))
+    folder, link_experts = file_path("the output folder", out), boolean("link_experts", link_experts)
+    callback("progress", progress)
     with contextlib.closing(open_model(source, ple_gguf)) as original:
         model = Quantized(original) if quantize else original
         link = _link(original, model, folder) if link_experts else None
-        origin = _origin(original) | {"quantize": quantize, "link_experts": bool(link_experts)}
+        origin = _origin(original) | {"quantize": quantize, "link_experts": link_experts}
         flags = (["--quantize", quantize] if quantize else []) + (["--link-experts"] if link_experts else [])
         if ple_gguf is not None:
-            table_path = Path(os.path.expanduser(ple_gguf))
+            table_path = file_path("ple_gguf", ple_gguf)
             flags += ["--ple-gguf", str(table_path.absolute())]
             link = link and Link(link.absolute, link.relative, _places(table_path, folder))
         command = shlex.join(["ds4jax", "convert", str(original.path.absolute()), str(folder.absolute()), *flags])

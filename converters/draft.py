@@ -2,9 +2,9 @@
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
 
 from converters.architectures import NAME_MAPS, DraftNameMap
+from converters.arguments import file_path
 from converters.errors import Ds4jaxError
 from converters.gguf_model import present_tensors
 from converters.model import ModelFiles
@@ -13,9 +13,7 @@ from converters.source import SourceModel
 
 def open_draft(source: str | os.PathLike[str], main: ModelFiles) -> ModelFiles:
     """Checks the tensors against `main`'s dimensions. The file's own keys, and its other tensors, are not used."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise Ds4jaxError(f"the draft file must be a path, not {source!r}")
-    path, kind, layers = Path(os.path.expanduser(source)), main.architecture, main.config["block_count"]
+    path, kind, layers = file_path("the draft file", source), main.architecture, main.config["block_count"]
     if not isinstance(name_map := NAME_MAPS[kind], DraftNameMap):
         kinds = " or ".join(name for name, other in NAME_MAPS.items() if isinstance(other, DraftNameMap))
         raise Ds4jaxError(f"{path}: a draft head needs a {kinds} model, and this one is {kind}")

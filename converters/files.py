@@ -22,7 +22,6 @@ from converters.scatter import try_reads
 
 PARTIAL_SUFFIX = ".partial"
 FEW_READS = 64  # so many are as quick one by one
-CHANGED = "the file changed while it was in use; start again"
 
 
 class File(contextlib.AbstractContextManager["File"]):
@@ -45,17 +44,15 @@ class File(contextlib.AbstractContextManager["File"]):
         self.size_bytes, self.modified_ns = self.status.st_size, self.status.st_mtime_ns
         self._direct = DirectReader(path, self._file)
 
-    def _has_changed(self) -> bool:
+    def _check_unchanged(self) -> None:
         """A write moves the time before it moves any byte. A rename, a link or a change of mode moves neither."""
         try:
             now = os.fstat(self._file.fileno())
         except OSError as error:
             raise Ds4jaxError(f"{self.path}: read failed: {error.strerror}") from error
-        return (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns)
-
-    def _check_unchanged(self) -> None:
-        if not self._checksums and self._has_changed():
-            raise Ds4jaxError(f"{self.path}: {CHANGED}")
+        cut = f"the file is cut short: it has no byte {now.st_size:,}; " * (now.st_size < self.size_bytes)
+        if cut or (not self._checksums and (now.st_size, now.st_mtime_ns) != (self.size_bytes, self.modified_ns)):
+            raise Ds4jaxError(f"{self.path}: {cut}the file changed while it was in use, so start again")
 
     def read_into(self, out: np.ndarray | bytearray, offset_bytes: int, *, direct: bool = False) -> None:
         """Fills `out`, which must be contiguous. With `direct`, whole pages may go round the file cache."""
@@ -73,8 +70,8 @@ class File(contextlib.AbstractContextManager["File"]):
             except OSError as error:
                 raise Ds4jaxError(f"{self.path}: read failed at byte {offset_bytes:,}: {error.strerror}") from error
             if not count:
-                cause = f"; {CHANGED}" * self._has_changed()
-                raise Ds4jaxError(f"{self.path}: the file is cut short: it has no byte {offset_bytes:,}{cause}")
+                self._check_unchanged()
+                raise Ds4jaxError(f"{self.path}: the file is cut short: it has no byte {offset_bytes:,}")
             rest, offset_bytes = rest[count:], offset_bytes + count
 
     def read(self, offset_bytes: int, size_bytes: int) -> bytearray:

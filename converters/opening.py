@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from converters import hub
+from converters.arguments import file_path
 from converters.checkpoint.manifest import JOURNAL, MANIFEST
 from converters.checkpoint.reader import open_checkpoint
 from converters.errors import Ds4jaxError
@@ -17,7 +18,7 @@ def open_model(source: str | os.PathLike[str], ple_gguf: str | os.PathLike[str] 
 
     `ple_gguf` is a GGUF to take the model's n-gram table from.
     """
-    table_path = None if ple_gguf is None else Path(os.path.expanduser(ple_gguf))
+    table_path = None if ple_gguf is None else file_path("ple_gguf", ple_gguf)
     files = _open(source, table_path)
     if table_path and not files.tables:
         files.close()
@@ -26,9 +27,7 @@ def open_model(source: str | os.PathLike[str], ple_gguf: str | os.PathLike[str] 
 
 
 def _open(source: str | os.PathLike[str], table_path: Path | None) -> ModelFiles:
-    if not os.fspath(source):
-        raise Ds4jaxError("the model's path is empty")
-    path = Path(os.path.expanduser(source))
+    path = file_path("the model", source)
     try:
         if not path.exists():
             if not (isinstance(source, str) and (hub_id := hub.parse(source))):

@@ -3,11 +3,9 @@
 import itertools
 import math
 import numbers
-import os
 import re
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,12 +36,6 @@ def real(name: str, value: Any, least: float, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < least or not value <= most:
         raise Ds4jaxError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
     return float(value)
-
-
-def file_path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
-        raise Ds4jaxError(f"{name} must be a file's path, not {value!r}")
-    return Path(value)
 
 
 def _size(text: str) -> int | None:
@@ -133,11 +125,6 @@ def kernels_off(name: str, value: Any) -> frozenset[str]:
 def address(name: str, value: str) -> None:
     if not (match := re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", value, re.ASCII)) or not 0 < int(match[1]) < 65536:
         raise Ds4jaxError(f"{name} must be a host and a port, such as node1:7100, not {value!r}")
-
-
-def boolean(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise Ds4jaxError(f"{name} must be True or False, not {value!r}")
 
 
 def checked_seed(seed: int | None) -> int:

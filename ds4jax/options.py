@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from converters.arguments import boolean, file_path
 from ds4jax import checks
 from ds4jax.checks import real, whole
 
@@ -55,8 +56,8 @@ class LoadOptions(Options):
     )
     gpu_memory: str = option("auto", "A cap on all GPU memory taken, such as 16GiB.", checks.limit_bytes)
     vram_reserve_mib: int = option(512, "GPU memory to leave free.", partial(whole, least=0), kind=int)
-    expert_profile: File = option(None, "A file of the experts' uses, which warms the pool.", checks.file_path)
-    prefetch: bool = option(True, "Fetch a guess at the next layer's misses.", kind=bool)
+    expert_profile: File = option(None, "A file of the experts' uses, which warms the pool.", file_path)
+    prefetch: bool = option(True, "Fetch a guess at the next layer's misses.", boolean, kind=bool)
     dtype: str = option(
         "auto", "auto, bfloat16 or float32.", partial(checks.one_of, choices=("auto", "float32", "bfloat16"))
     )
@@ -69,18 +70,18 @@ class LoadOptions(Options):
         None, "Use several GPUs: each further one's first layer, as in 16,32; or auto.", checks.split_setting
     )
     streaming: bool = option(
-        False, "Page experts in on demand even if they all fit.", None, "--ssd-streaming", kind=bool
+        False, "Page experts in on demand even if they all fit.", boolean, "--ssd-streaming", kind=bool
     )
     mtp: File = option(
-        None, "A GGUF with the model's draft head, for speculative decoding.", None, "--mtp", "--mtp-model"
+        None, "A GGUF with the model's draft head, for speculative decoding.", file_path, "--mtp", "--mtp-model"
     )
     mtp_vocab: int | None = option(None, "The head scores only the first so many token ids.", _positive, kind=int)
-    ple_gguf: File = option(None, "The GGUF with Qwen's n-gram table, if it lies apart.", checks.file_path)
+    ple_gguf: File = option(None, "The GGUF with Qwen's n-gram table, if it lies apart.", file_path)
     kernels: str = option(
         "all", "The GPU kernels to use: all, none, or all but some, as in -attention,-moe.", checks.kernels_off
     )
     check: bool = option(
-        False, "Compare each kernel with its reference as the model runs.", checks.boolean, "--check", kind=bool
+        False, "Compare each kernel with its reference as the model runs.", boolean, "--check", kind=bool
     )
 
 

@@ -48,6 +48,8 @@ def operation[Function: Callable[..., Any]](*static: str) -> Callable[[Function]
         def traced(*args: Any, **named: Any) -> Any:
             options = {name: named.pop(name) for name in static if name in named}
             operands, backend = bind(*args, **named, **options).arguments, options["backend"]
+            if not isinstance(backend, Kernels) and backend not in ("reference", "gpu"):
+                raise ValueError(f"{function.__name__}: backend must be 'reference', 'gpu' or Kernels, not {backend!r}")
             operands = {name: value for name, value in operands.items() if name not in static}
             if checker := checking.value:
                 with checking(None):

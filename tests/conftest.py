@@ -53,6 +53,17 @@ def program_cache(tmp_path_factory, pytestconfig):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """What `~` means. The working folder is another, and must stay empty."""
+    for name in ("home", "work"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / "work")
+    yield tmp_path / "home"
+    assert not os.listdir(tmp_path / "work")
+
+
 @pytest.fixture(scope="session")
 def tiny_granite(tmp_path_factory):
     return write_granite(tmp_path_factory.mktemp("granite"))

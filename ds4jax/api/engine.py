@@ -9,9 +9,11 @@ import numpy as np
 from jaxtyping import Float32
 
 from converters import Ds4jaxError
+from converters.arguments import boolean, file_path, known_options
+from ds4jax.api.exclusive import Uncopyable
 from ds4jax.api.generation import Generation
 from ds4jax.api.session import Session
-from ds4jax.checks import checked_seed, file_path, token_ids, whole
+from ds4jax.checks import checked_seed, token_ids, whole
 from ds4jax.experts.profile import write_profile
 from ds4jax.experts.traffic import Traffic
 from ds4jax.messages import Request
@@ -25,8 +27,10 @@ from ds4jax.text import StopStrings, Tokenizer, chat_format
 Messages = Sequence[Mapping[str, str]]
 
 
-class Engine:
+class Engine(Uncopyable):
     """Made by `ds4jax.load`. `loaded` and `chat` are for the package's own use."""
+
+    _instead = "each process must `load` its own"
 
     def __init__(self, loaded: LoadedModel, tokenizer: Tokenizer) -> None:
         self.loaded, self.tokenizer, self.context = loaded, tokenizer, loaded.plan.context
@@ -94,20 +98,25 @@ class Engine:
             raise Ds4jaxError("the model's logits are not finite")
         return math.exp(total / (len(ids) - 1))
 
+    @known_options
     def prompt_tokens(
         self, prompt: str | Messages, *, system: str | None = None, thinking: bool = True, raw: bool = False
     ) -> list[int]:
         """What `generate` feeds the model: one user turn, or messages, in the chat format; with `raw`, bare text."""
-        if raw:
+        thinking = boolean("thinking", thinking)
+        if not isinstance(system, str | None):
+            raise Ds4jaxError(f"system must be a string or None, not {type(system).__name__}")
+        if boolean("raw", raw):
             if not isinstance(prompt, str) or system:
                 raise Ds4jaxError("a raw prompt is one string, with no messages or system text")
             return self.tokenizer.encode(prompt)
-        if not isinstance(prompt, Sequence):
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
             raise Ds4jaxError(f"the prompt must be text or a list of messages, not {type(prompt).__name__}")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         preamble = [{"role": "system", "content": system}] if system else []
         return self.chat.render([*preamble, *messages], thinking=thinking)
 
+    @known_options
     def generate(
         self,
         prompt: str | Messages,
@@ -138,7 +147,7 @@ class Engine:
             temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty
         ).checked()
         request = Request(ids, count, sampling=sampling, seed=self.loaded.peers.gather(checked_seed(seed))[0])
-        if not isinstance(stop, Iterable | None):
+        if not isinstance(stop, Iterable | None) or isinstance(stop, bytes | bytearray):
             raise Ds4jaxError(f"stop must be text or a list of texts, not {stop!r}")
         stops = StopStrings(() if stop is None else stop)
         return Generation(ModelRunner(self.loaded, 1, DraftOptions(spec, spec_min_p)), request, self.tokenizer, stops)

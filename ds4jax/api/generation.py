@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from typing import Literal
 
 from converters import Ds4jaxError
+from ds4jax.api.exclusive import Turns, Uncopyable
 from ds4jax.messages import Finished, Report, Request, Token
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.scheduler.scheduler import Scheduler
 from ds4jax.text import StopStrings, Tokenizer
 
 
-class Generation(Iterator[str]):
+class Generation(Uncopyable, Iterator[str]):
     """An answer, as pieces of text. Its attributes fill in as it is read."""
+
+    _instead = "keep its pieces, or its `tokens`"
 
     def __init__(self, runner: ModelRunner, request: Request, tokenizer: Tokenizer, stops: StopStrings) -> None:
         self.prompt_tokens = list(request.prompt)
@@ -21,10 +24,12 @@ class Generation(Iterator[str]):
         self.finish_reason: Literal["stop", "length"] | None = None
         self.compile_seconds = self.prefill_seconds = self.decode_seconds = 0.0
         self.drafted = self.accepted = 0  # drafts that were checked, and those of them that were right
+        self._turns = Turns("the answer is being read by another thread")
         self._pieces = filter(None, self._text(self._tokens(runner, request, tokenizer), tokenizer, stops))
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        with self._turns.take():
+            return next(self._pieces)
 
     def _tokens(self, runner: ModelRunner, request: Request, tokenizer: Tokenizer) -> Iterator[int]:
         """The scheduler is this answer's own, and runs on the thread that reads it."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from converters.arguments import callback, known_options
 from ds4jax.api.engine import Engine
 from ds4jax.options import DEFAULT_MODEL, LoadOptions
 from ds4jax.runtime.loading import load_model
@@ -13,6 +14,7 @@ from ds4jax.runtime.opening import planned
 from ds4jax.text import Tokenizer
 
 
+@known_options
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL, *, progress: Callable[[int, int], None] | None = None, **options: Any
 ) -> Engine:
@@ -21,6 +23,7 @@ def load(
     Args:
         progress: Called with the bytes loaded, and their total.
     """
+    callback("progress", progress)
     with planned(model, chosen := LoadOptions(**options)) as opened:
         tokenizer = Tokenizer(opened.files.vocabulary, opened.files.architecture)
         return Engine(load_model(opened, chosen, progress), tokenizer)

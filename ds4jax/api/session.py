@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float32
 
 from converters import Ds4jaxError
-from ds4jax.checks import file_path, token_ids
+from converters.arguments import file_path
+from ds4jax.api.exclusive import Turns, Uncopyable
+from ds4jax.checks import token_ids
 from ds4jax.memory.saved import Saving
 from ds4jax.models.base import Tokens
 from ds4jax.runtime.faults import StateLost
@@ -20,13 +22,16 @@ from ds4jax.runtime.work import Prefill, Read, Write
 LOGIT_ROWS = 128  # positions whose logits are on the device at once
 
 
-class Session:
-    """After an error or an interrupt, it is as it was before the call."""
+class Session(Uncopyable):
+    """After an error or an interrupt, it is as it was before the call. It takes one call at a time."""
+
+    _instead = "use `save`, and `Engine.restore`"
 
     def __init__(self, runner: ModelRunner, path: Path | None = None) -> None:
         """With the `path` of a saved one, it goes on from there."""
         self._runner, self._model, self._tokens = runner, runner.model, list[int]()
         self._held = 0  # tokens in the runner's state. It computes the others again when it needs them.
+        self._turns = Turns("the session is in use, by another thread or by an `all_logits` that is not finished")
         self._saving = Saving(self._model.pages, self._model.identity.model, self._model.identity.state)
         if path:
             with self._model.peers.together():
@@ -73,7 +78,7 @@ class Session:
     def save(self, path: str | os.PathLike[str]) -> None:
         """For `Engine.restore`. The file appears whole or not at all, and only its owner can read it."""
         path = file_path("path", path)
-        with self._recovering():
+        with self._turns.take(), self._recovering():
             list(self._chunks([]))
             with self._model.peers.together():
                 self._saving.save(path, self._tokens, lambda part: self._runner.execute(Read(0, part, self.position)))
@@ -90,11 +95,12 @@ class Session:
     @contextlib.contextmanager
     def _appending(self, tokens: Tokens) -> Iterator[list[int]]:
         ids = token_ids(tokens, self._model.vocab).tolist()
-        if (total := self.position + len(ids)) > self._model.plan.context:
-            raise Ds4jaxError(f"{total:,} tokens do not fit the context of {self._model.plan.context:,}")
-        with self._recovering():
-            yield ids
-        self._tokens += ids
+        with self._turns.take():
+            if (total := self.position + len(ids)) > self._model.plan.context:
+                raise Ds4jaxError(f"{total:,} tokens do not fit the context of {self._model.plan.context:,}")
+            with self._recovering():
+                yield ids
+            self._tokens += ids
 
     def _chunks(self, ids: list[int]) -> Iterator[tuple[Carry, int]]:
         """Feeds whatever the state lacks, and then these ids. Yields each of their chunks' output and length."""

@@ -13,7 +13,7 @@ import typer
 
 from converters import Ds4jaxError, open_model
 from converters.files import replacing
-from ds4jax.cli.common import MODEL_HELP, UsageError
+from ds4jax.cli.common import MODEL_HELP, UsageError, flag_path
 from ds4jax.cli.ds4_flags import sort_words
 from ds4jax.cli.loading import Loading, with_loading
 from ds4jax.cli.sweep import Measurement, Sweep, context_lengths
@@ -31,6 +31,8 @@ REFUSED = {"--dspark": "that drafter is not supported"}
 
 def _check_writable(path: Path) -> None:
     """Without opening it, which would empty it."""
+    if path.is_dir():
+        raise UsageError(f"--csv must name a file, and {path} is a folder")
     if not path.parent.is_dir():
         raise Ds4jaxError(f"{path}: no such folder as {path.parent}")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -91,9 +93,9 @@ def bench(
         int | None, typer.Option("--ctx-alloc", "--max-context", help="Default: ctx-max + gen-tokens + 1.")
     ] = None,
     teacher_forced: Annotated[bool, typer.Option("--teacher-forced-decode", help="Decode the file's tokens.")] = False,
-    csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: standard output.")] = None,
+    csv_flag: Annotated[str | None, typer.Option("--csv", help="Default: standard output.")] = None,
     show_output: Annotated[bool, typer.Option("--show-output", help="Print the decoded text.")] = False,
-    dump_frontier_logits_dir: Annotated[Path | None, typer.Option(help="Gets a JSON file for each length.")] = None,
+    dump_frontier_logits_dir: Annotated[str | None, typer.Option(help="Gets a JSON file for each length.")] = None,
     forced_acceptance: Annotated[
         float | None, typer.Option(min=0, max=1, help="Accept even a wrong draft, with this chance.")
     ] = None,
@@ -115,6 +117,7 @@ def bench(
     drafting = loading.options.mtp if loading.drafts.spec is None else loading.drafts.spec > 1
     if forced_acceptance is not None and (teacher_forced or not drafting):
         raise UsageError("--forced-acceptance needs --spec or --mtp, and no --teacher-forced-decode")
+    csv, dumps = flag_path("--csv", csv_flag), flag_path("--dump-frontier-logits-dir", dump_frontier_logits_dir)
     if csv:
         _check_writable(csv)
 
@@ -122,8 +125,8 @@ def bench(
     tokens = _prompt_tokens(model, read_text(file), system if chat_prompt_file else None, loading.options.ple_gguf)
     if len(tokens) < (needed := ctx_max + gen_tokens * teacher_forced):
         raise Ds4jaxError(f"{file} has {len(tokens):,} tokens, but {needed:,} are needed")
-    if dump_frontier_logits_dir:
-        dump_frontier_logits_dir.mkdir(parents=True, exist_ok=True)
+    if dumps:
+        dumps.mkdir(parents=True, exist_ok=True)
     with loading.but(context=ctx_alloc or least_context).engine(model) as engine:
         for flag in ignored:
             say(f"note: {flag} has no effect here")
@@ -146,7 +149,5 @@ def bench(
                     say(f"drafts at {row.context}: {row.accepted} of {row.drafted} accepted{forced}")
                 if show_output:
                     say(f"at {row.context}: {engine.tokenizer.decode(row.decoded)}")
-                if dump_frontier_logits_dir:
-                    _dump_logits(
-                        dump_frontier_logits_dir, row, model=model, prompt_tokens=len(tokens), context=engine.context
-                    )
+                if dumps:
+                    _dump_logits(dumps, row, model=model, prompt_tokens=len(tokens), context=engine.context)

@@ -1,7 +1,6 @@
 """A conversation in the terminal. Answers go to standard output; reasoning and all else go to standard error."""
 
 import dataclasses
-import os
 import queue
 import re
 import signal
@@ -128,7 +127,7 @@ def _file_text(argument: str) -> str:
         raise Ds4jaxError("/read needs a file's name")
     try:
         with on_interrupt(signal.default_int_handler):  # a pipe may never end
-            text = read_text(os.path.expanduser(name))
+            text = read_text(name)
     except KeyboardInterrupt:
         raise Ds4jaxError(f"stopped reading {name!r}") from None
     if not text.strip():

@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import typer
 
 import ds4jax
+from converters.arguments import file_path
 
 MODEL_HELP = "A checkpoint folder, GGUF file, safetensors folder or hub id."
 
@@ -21,3 +23,8 @@ def checking_flags() -> Iterator[None]:
         yield
     except ds4jax.Ds4jaxError as error:
         raise UsageError(str(error)) from None
+
+
+def flag_path(flag: str, text: str | None) -> Path | None:
+    with checking_flags():
+        return None if text is None else file_path(flag, text)

@@ -8,14 +8,13 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from converters.arguments import file_path
 from ds4jax.chat.service import Service
-from ds4jax.checks import file_path
-from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags
+from ds4jax.cli.common import MODEL_HELP, UsageError, flag_path
 from ds4jax.cli.ds4_flags import sort_words
 from ds4jax.cli.loading import Loading, with_loading
 from ds4jax.console import say
@@ -37,7 +36,7 @@ ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+/?", re.IGNORECASE
 
 def _model_name(model: str) -> str:
     """Clients are not told where the files lie."""
-    path = Path(model)
+    path = file_path("the model", model)
     return path.absolute().name.removesuffix(".gguf") if path.exists() or path.suffix == ".gguf" else model
 
 
@@ -55,7 +54,8 @@ def _take_head(words: list[str], models: list[str], flags: dict[str, str | None]
     head = flags.get("--mtp")
     if len(models) > 1 and (following := dict(itertools.pairwise(words)).get("--mtp")) in models:
         models.remove(head := following)
-    if not head and "--dspark" not in flags and os.path.isfile(flags.get("--mtp-model") or ""):
+    other = flag_path("--mtp-model", flags.get("--mtp-model") or None)
+    if not head and "--dspark" not in flags and other and os.path.isfile(other):
         head = flags.pop("--mtp-model")
     if head:
         flags.pop("--mtp", None)
@@ -110,10 +110,9 @@ def serve(
     _check_each("--kv-ram-mb", [kv_ram_mb], re.compile("auto|[0-9]{1,9}").fullmatch, "auto or a whole number")
     if not math.isfinite(stall_seconds) or 0 < stall_seconds < 1:
         raise UsageError("--stall-seconds must be 0, or a number from 1")
-    with checking_flags():
-        folder = None if kv_disk_dir is None else file_path("--kv-disk-dir", kv_disk_dir)
+    folder = flag_path("--kv-disk-dir", kv_disk_dir)
     ram_bytes, disk_bytes = None if kv_ram_mb == "auto" else int(kv_ram_mb) * MIB, kv_disk_space_mb * MIB
-    cache = CacheOptions(ram_bytes, kv_disk_dir, disk_bytes)
+    cache = CacheOptions(ram_bytes, str(folder) if folder else None, disk_bytes)
     load = Load(model, vars(loading.options) | {"mtp": head}, vars(loading.drafts), vars(loading.cluster), cache)
     supervise = functools.partial(Supervisor, load, queue_size=queue, stall_seconds=stall_seconds)
 

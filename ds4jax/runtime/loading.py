@@ -5,7 +5,6 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from converters import Ds4jaxError, ModelFiles
+from converters.arguments import file_path
 from converters.model import settings_text
 from ds4jax.experts.loading import resident_pool, streaming_pool
 from ds4jax.experts.profile import Profile, Uses, read_profile, uses_of
@@ -150,7 +150,7 @@ def load_model(planned: Planned, options: LoadOptions, progress: Callable[[int, 
         layers = footprint_of(files, compute, 1, plan.context).state
         kv_rams = [KvRam(layers, share) for share in local.values() if share.plan.kv_resident]
         path = options.expert_profile
-        profile = read_profile(Path(path), shape) if path else np.zeros(shape, np.float32)
+        profile = read_profile(file_path("expert_profile", path), shape) if path else np.zeros(shape, np.float32)
         machine.keep_compiled_programs()
         total_bytes = sum(share.plan.loaded_bytes(profile) for share in local.values())
         loaded = {index: _load_stage(planned, share, options, profile, advance) for index, share in local.items()}

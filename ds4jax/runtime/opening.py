@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from converters import Ds4jaxError, ModelFiles, open_model
+from converters.arguments import file_path
 from converters.draft import open_draft
 from ds4jax.checks import kernels_off, limit_bytes, split_setting, whole
 from ds4jax.memory import machine
@@ -41,8 +42,7 @@ def gpu_limits(options: LoadOptions) -> machine.GpuLimits:
 @contextlib.contextmanager
 def planned(model: str | os.PathLike[str], options: LoadOptions) -> Iterator[Planned]:
     """Opens a model and any draft head, and decides how to run them. The model stays open unless an exception comes."""
-    if not isinstance(model, str | os.PathLike):
-        raise Ds4jaxError(f"the model must be a path or a hub id, not {model!r}")
+    file_path("the model", model)  # before a device is started
     limits, starts = gpu_limits(options), split_setting("layer_split", options.layer_split)
     place = machine.find_device(options.device, limits, None if starts is None else len(starts) + 1)
     devices = choose_devices(starts, place)

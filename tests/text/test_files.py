@@ -34,6 +34,13 @@ def test_character_across_the_end_of_the_sample(read, encoding):
     assert read(text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_text_that_looks_like_another_encoding_is_taken_as_it_is(read, encoding):
+    declared = ['<?xml version="1.0" encoding="utf-16"?><a>b</a>', "# coding: latin-1\ncafé"]
+    for text in ["Hi!\n", "1+1=?", "3141592653" * 10, "+/v8 hi", "~{<:Ky~} hz", "Ã©Ã¨ â€™", "%PDF-1.4 hi", *declared]:
+        assert read(text.encode(encoding)) == text
+
+
 def test_terminal_log_is_text(read):
     assert read(b"\x1b[1mok\x1b[0m\x07\f") == "\x1b[1mok\x1b[0m\x07\f"
 
@@ -43,6 +50,8 @@ def test_terminal_log_is_text(read):
     [
         ("one\ncafé au lait".encode("cp1252"), "0xE9 on line 2.*legacy code page"),
         ("こんにちは".encode("shift-jis"), "legacy code page"),
+        ("café é".encode() + b"\xff", "0xFF on line 1"),
+        ("a\nb\né".encode("utf-8-sig")[:-1], "0xC3 on line 3.*cut short"),
         ("hello".encode("utf-16")[:-1], "cut short"),
         ("Привет".encode("utf-16-le"), "encoding that it does not mark"),
         (gzip.compress(b"hello", mtime=0), "binary"),
