@@ -69,6 +69,12 @@ class PrefixCache:
             for tail in tier.along(hashes, len(hashes.tokens)):
                 tier.discard(hashes.parts(tail.length)[0])
 
+    def reconcile(self) -> None:
+        """Makes up for writes that have failed, and forgets files that have been deleted."""
+        for tier in self.tiers.values():
+            tier.reconcile()
+
     def close(self) -> None:
         for tier in self.tiers.values():
+            tier.reconcile(finish=True)
             tier.store.close()

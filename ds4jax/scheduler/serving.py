@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from ds4jax.scheduler.scheduler import Scheduler
 
 AUTO_RAM_BYTES = 4 << 30
 AUTO_RAM_SHARE = 0.25  # of the RAM that the plan leaves
-IDLE_SECONDS = 1.0  # between signs of life for other processes
+IDLE_SECONDS = 1.0  # between signs of life for other processes, and between looks at the cache's folder
 
 
 def _auto_ram_bytes(model: LoadedModel) -> int:
@@ -129,7 +130,11 @@ class SchedulerThread:
         try:
             if self._progress < 1:
                 self._warm_up()
+            due = 0.0
             while not (self._stopped and self._scheduler.idle):
+                if time.monotonic() >= due:
+                    due = time.monotonic() + IDLE_SECONDS
+                    self._cache.reconcile()
                 with self._changed:
                     woken = self._changed.wait_for(lambda: self._stopped or not self._scheduler.idle, IDLE_SECONDS)
                 self._step() if woken else self._runner.keep_alive()

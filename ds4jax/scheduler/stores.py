@@ -1,12 +1,15 @@
 """Where a tier's bytes lie."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
 import warnings
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from converters import Ds4jaxError
 from converters.files import PARTIAL_SUFFIX, File
@@ -14,7 +17,16 @@ from ds4jax.memory.records import Records, write_records
 from ds4jax.scheduler.block_hashes import PAGE, TAIL, Name
 
 MAX_UNWRITTEN_BYTES = 512 << 20
+LOCK = ".lock"
 FILE_NAME = re.compile(rf"([0-9a-f]{{32}})-([0-9a-f]{{32}})-([1-9][0-9]{{0,8}})\.({TAIL}|{PAGE})")
+
+
+class Failure(NamedTuple):
+    """A part that could not be written."""
+
+    name: Name
+    data: bytes
+    for_room: bool
 
 
 class Store:
@@ -36,6 +48,14 @@ class Store:
         """Raises `Ds4jaxError` if the part is gone or damaged."""
         return self._parts[name]
 
+    def failures(self, *, finish: bool) -> list[Failure]:
+        """Since the last call, in order. With `finish`, or if there is any, all that was put has been tried."""
+        return []
+
+    def missing(self, names: Iterable[Name]) -> list[Name]:
+        """Those that somebody else has deleted."""
+        return []
+
     def touch(self, name: Name) -> None:
         """Notes a use, for `found`."""
 
@@ -46,6 +66,24 @@ class Store:
         self._parts.clear()
 
 
+def _file_name(name: Name) -> str:
+    return f"{name.key}-{name.parent}-{name.length}.{name.kind}"
+
+
+def _claim(folder: Path) -> int:
+    """Makes it if need be, and returns the descriptor that locks it."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(lock)
+        if isinstance(error, BlockingIOError):
+            error.strerror = "another process is using it"
+        raise
+    return lock
+
+
 class Folder(Store):
     """A file for each part. One thread makes every change, in order, so that steps seldom wait for the disk."""
 
@@ -53,22 +91,15 @@ class Folder(Store):
 
     def __init__(self, path: Path) -> None:
         try:
-            path.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            self._lock = _claim(path)
         except OSError as error:
             raise Ds4jaxError(f"{path}: the prefix cache cannot be kept here: {error.strerror}") from error
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(self._lock)
-            cause = "another process is using it" if isinstance(error, BlockingIOError) else error.strerror
-            raise Ds4jaxError(f"{path}: the prefix cache cannot be kept here: {cause}") from error
         self._path, self._writer = path, ThreadPoolExecutor(1, "ds4jax-cache")
-        self._unwritten: dict[Name, tuple[Future[None], int]] = {}
+        self._unwritten: dict[Name, tuple[Future[Failure | None], int]] = {}
         self._warned = False
 
     def _file(self, name: Name) -> Path:
-        return self._path / f"{name.key}-{name.parent}-{name.length}.{name.kind}"
+        return self._path / _file_name(name)
 
     def found(self) -> list[tuple[Name, int]]:
         """Other files are left alone."""
@@ -82,24 +113,47 @@ class Folder(Store):
                     file.unlink()
         return [(name, size_bytes) for _, name, size_bytes in sorted(parts)]
 
-    def _write(self, name: Name, data: bytes) -> None:
+    def _write(self, name: Name, data: bytes) -> Failure | None:
         try:
+            if not ((lock := self._path / LOCK).exists() and os.path.samestat(lock.stat(), os.fstat(self._lock))):
+                deleted, self._lock = self._lock, _claim(self._path)
+                os.close(deleted)
             write_records(self._file(name), [name.key.encode(), data])
         except OSError as error:
             if not self._warned:
                 self._warned = True
                 warnings.warn(f"{self._path}: the prefix cache cannot be written: {error.strerror}", stacklevel=1)
+            return Failure(name, data, error.errno in (errno.ENOSPC, errno.EDQUOT))
+        return None
 
     def put(self, name: Name, data: bytes) -> None:
-        self._unwritten = {other: write for other, write in self._unwritten.items() if not write[0].done()}
-        while sum(size for _, size in self._unwritten.values()) > MAX_UNWRITTEN_BYTES:
-            self._unwritten.pop(next(iter(self._unwritten)))[0].result()
+        excess_bytes = sum(size for _, size in self._unwritten.values()) - MAX_UNWRITTEN_BYTES
+        for write, size_bytes in self._unwritten.values():
+            if excess_bytes > 0:
+                write.result()
+            excess_bytes -= size_bytes
         self._unwritten[name] = self._writer.submit(self._write, name, data), len(data)
 
-    def get(self, name: Name, size_bytes: int) -> bytearray:
-        if name in self._unwritten:
-            self._unwritten[name][0].result()
-        with File(self._file(name)) as file:
+    def failures(self, *, finish: bool) -> list[Failure]:
+        writes = {name: write for name, (write, _) in self._unwritten.items()}
+        done = [name for name, write in writes.items() if write.done()]
+        if finish or any(writes[name].result() for name in done):
+            done = list(writes)
+        return [failure for name in done if (failure := self._unwritten.pop(name)[0].result())]
+
+    def missing(self, names: Iterable[Name]) -> list[Name]:
+        try:
+            present = set(os.listdir(self._path))
+        except (FileNotFoundError, NotADirectoryError):
+            present = set()
+        except OSError:  # which says nothing of the files
+            return []
+        return [name for name in names if name not in self._unwritten and _file_name(name) not in present]
+
+    def get(self, name: Name, size_bytes: int) -> bytes | bytearray:
+        if name in self._unwritten and (failure := self._unwritten[name][0].result()):
+            return failure.data
+        with File(self._file(name), checksums=True) as file:  # `touch` may move its time meanwhile
             if (records := Records(file)).next(len(name.key)) != name.key.encode():
                 raise records.damaged("it belongs under another name")
             return records.next(size_bytes)

@@ -25,11 +25,12 @@ class Tier:
         self._names: dict[str, Name] = {}
         self._children: dict[str, set[Name]] = collections.defaultdict(set)
         self._tails: dict[Name, _Use] = {}
+        self._spared: set[Name] = set()  # for the latest snapshot
         for name, size_bytes in store.found():
             self._now += name.kind == TAIL
             self._enter(name, size_bytes)
         self._prune()
-        self._make_room(0, set())
+        self._shrink(budget_bytes, set())
 
     def __contains__(self, name: Name) -> bool:
         return name in self._sizes
@@ -59,13 +60,13 @@ class Tier:
             if name.kind != TAIL and name in self:
                 self._remove(name, set())
 
-    def _make_room(self, size_bytes: int, spared: set[Name]) -> None:
+    def _shrink(self, most_bytes: int, spared: set[Name]) -> None:
         def age(name: Name) -> int:
             return (self._now + 1 - self._tails[name].time) * (PASSED_AGEING if self._tails[name].passed else 1)
 
-        if self.used_bytes + size_bytes > self.budget_bytes:
+        if self.used_bytes > most_bytes:
             for name in sorted(self._tails.keys() - spared, key=age, reverse=True):
-                if self.used_bytes + size_bytes <= self.budget_bytes:
+                if self.used_bytes <= most_bytes:
                     break
                 self._remove(name, spared)
 
@@ -91,6 +92,7 @@ class Tier:
         The hashes's first `shared` tokens are those of other conversations too, and their snapshot stays. So does the
         longest one for each of the `awaited`.
         """
+        self.reconcile()
         self._now += 1
         earlier = self.along(hashes, max(name.length for name in parts))
         spared = {name for name in parts if name in self}
@@ -105,13 +107,33 @@ class Tier:
         needed = sum(size + self.store.overhead_bytes for name, size in parts.items() if name not in self)
         if needed + sum(self._sizes[name] for name in spared) > self.budget_bytes:
             return False
-        self._make_room(needed, spared)
+        self._shrink(self.budget_bytes - needed, spared)
+        self._spared = spared | parts.keys()
         return True
 
     def put(self, name: Name, data: bytes) -> None:
         """After `reserve`: the parts that are lacking, in order. If the tail does not come, call `abandon`."""
         self.store.put(name, data)
         self._enter(name, len(data))
+        self._retry(finish=False)
+
+    def _retry(self, *, finish: bool) -> None:
+        """On a full disk the oldest snapshots give way to what could not be written. If none can, that is dropped."""
+        while failures := [failure for failure in self.store.failures(finish=finish) if failure.name in self]:
+            before = self.used_bytes
+            self._shrink(before - sum(self._sizes[f.name] for f in failures if f.for_room), self._spared)
+            made_room = self.used_bytes < before
+            for name, data, for_room in failures:
+                if for_room and made_room and name in self:
+                    self.store.put(name, data)
+                else:
+                    self.discard(name)
+
+    def reconcile(self, *, finish: bool = False) -> None:
+        """With what the store really holds. With `finish`, it waits for every write."""
+        for name in self.store.missing(self._sizes):
+            self.discard(name)
+        self._retry(finish=finish)
 
     abandon = _prune
 

@@ -1,7 +1,9 @@
 import errno
 import os
 import random
+import shutil
 import stat
+import types
 
 import pytest
 
@@ -10,6 +12,7 @@ from ds4jax.memory.pages import PAGE_TOKENS
 from ds4jax.scheduler import stores
 from ds4jax.scheduler.block_hashes import BlockHashes, digest
 from ds4jax.scheduler.prefix_cache import PrefixCache
+from tests.serving import until
 
 PART_BYTES = 100_000
 SYSTEM = [7] * (2 * PAGE_TOKENS + 5)
@@ -128,6 +131,13 @@ def test_a_damaged_page_is_dropped_with_what_rests_on_it(on_disk, tmp_path, dama
     assert cache.longest(hashes(tokens)) == 50
 
 
+def test_a_use_that_is_noted_during_a_read_is_no_damage(on_disk, tmp_path, monkeypatch):
+    save(on_disk(), [1] * 40)
+    cache, preadv, (file,), tail = on_disk(), os.preadv, (tmp_path / "kv").glob("*.tip"), hashes([1] * 40).tail(40)
+    monkeypatch.setattr(os, "preadv", lambda *arguments: os.utime(file, (1, 1)) or preadv(*arguments))
+    assert cache.get(tail, 0, 40) == content(tail)
+
+
 def test_a_state_that_is_not_finite_leaves_nothing(on_disk):
     def read(part):
         return None if part == 2 else bytes(PART_BYTES)
@@ -145,6 +155,79 @@ def test_a_full_disk_costs_one_warning_and_no_half_written_file(on_disk, tmp_pat
         save(on_disk(), [1] * 600)
         on_disk()
     assert len(warned) == 1 and os.listdir(tmp_path / "kv") == [".lock"]
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    """It has room for so many `parts`."""
+
+    def fsync(descriptor):
+        if len(os.listdir(tmp_path / "kv")) - 1 > disk.parts:
+            raise OSError(disk.error, os.strerror(disk.error))
+
+    disk = types.SimpleNamespace(parts=100, error=errno.ENOSPC)
+    monkeypatch.setattr(os, "fsync", fsync)
+    return disk
+
+
+def assert_counted_truly(cache, folder):
+    (tier := cache.tiers["disk"]).reconcile(finish=True)
+    counted = tier.used_bytes // (PART_BYTES + stores.Folder.overhead_bytes)
+    until(lambda: len([*folder.glob("*.tip"), *folder.glob("*.page")]) <= counted)  # removals are not waited for
+    assert len([*folder.glob("*.tip"), *folder.glob("*.page")]) == counted
+    return counted
+
+
+@pytest.mark.parametrize("error", [errno.ENOSPC, errno.EDQUOT])
+def test_a_disk_that_fills_before_the_budget_evicts_and_then_grows_again(on_disk, disk, tmp_path, error):
+    cache, talks, disk.parts, disk.error = on_disk(), [[number] * 600 for number in range(9)], 7, error
+    with pytest.warns(UserWarning, match="cannot be written") as warned:
+        for number, talk in enumerate(talks[:6]):
+            save(cache, talk)
+            assert assert_counted_truly(cache, tmp_path / "kv") == min(6, 3 * number + 3)
+        save(cache, talks[6])
+        cache = on_disk()
+    assert [cache.longest(hashes(talk)) for talk in talks[:7]] == [0] * 5 + [600] * 2 and len(warned) == 1
+    assert all(cache.get(name, 0, 600) == content(name) for name in hashes(talks[6]).parts(600))
+    disk.parts = 100
+    for talk in talks[7:]:
+        save(cache, talk)
+    assert assert_counted_truly(cache, tmp_path / "kv") == 12
+
+
+@pytest.mark.parametrize(("error", "kept"), [(errno.ENOSPC, 0), (errno.EIO, 1)])
+def test_a_prompt_that_could_not_be_written_is_not_counted_and_is_taken_later(on_disk, disk, tmp_path, error, kept):
+    save(cache := on_disk(), [2] * 40)
+    assert_counted_truly(cache, tmp_path / "kv")
+    disk.parts, disk.error = 0, error
+    with pytest.warns(UserWarning, match="cannot be written"):
+        save(cache, [1] * 600)
+        assert assert_counted_truly(cache, tmp_path / "kv") == kept
+    disk.parts = 100
+    save(cache, [1] * 600)
+    assert on_disk().longest(hashes([1] * 600)) == 600
+
+
+@pytest.mark.parametrize("deleted", ["the folder", "the files", "a page"])
+def test_what_is_deleted_is_forgotten_and_written_again(on_disk, tmp_path, deleted):
+    def delete():
+        assert assert_counted_truly(cache, folder) == 3
+        if deleted == "the folder":
+            return shutil.rmtree(folder)
+        for file in list(folder.glob("*-*" if deleted == "the files" else "*-256.page")):
+            file.unlink()
+
+    cache, folder = on_disk(), tmp_path / "kv"
+    save(cache, [1] * 600)
+    delete()
+    assert assert_counted_truly(cache, folder) == cache.longest(hashes([1] * 600)) == 0
+    save(cache, [1] * 600)
+    delete()
+    save(cache, [1] * 700)
+    assert assert_counted_truly(cache, folder) == 3
+    with pytest.raises(Ds4jaxError, match="another process is using it"):
+        stores.Folder(folder)
+    assert on_disk().longest(hashes([1] * 700)) == 700
 
 
 def test_the_folder_is_one_process_s_and_others_files_stay(on_disk, tmp_path):

@@ -1,5 +1,6 @@
 import contextlib
 import queue
+import shutil
 import threading
 import time
 import types
@@ -19,6 +20,8 @@ from ds4jax.scheduler.grammar import mask_of
 from ds4jax.scheduler.serving import SchedulerThread
 from pallas_kernels.mailbox import layout
 from tests import sampling
+from tests.converters.checks import edit_json
+from tests.serving import until
 
 GREEDY = SamplingParams(temperature=0, frequency_penalty=0.3)
 SAMPLED = SamplingParams(temperature=2.0, top_k=40, top_p=0.9, min_p=0.0, repetition_penalty=1.2)
@@ -338,6 +341,32 @@ def test_a_damaged_file_costs_only_the_tokens_after_the_snapshot_before_it(engin
     with pytest.warns(UserWarning, match="dropped from the prefix cache"):
         client = Client(scheduler, prompt)
         assert (client.cached, client.tokens) == (228, want)
+
+
+def test_the_status_forgets_a_deleted_folder_and_the_cache_goes_on(engine, start, tmp_path):
+    def on_disk():
+        return scheduler.status().memory_bytes["disk"]["prefix cache"]
+
+    scheduler, prompt = start(folder=(folder := tmp_path / "kv")), text(0, 60)
+    assert Client(scheduler, prompt).tokens
+    scheduler = start(folder=folder)
+    assert on_disk()
+    shutil.rmtree(folder)
+    until(lambda: not on_disk())
+    assert Client(scheduler, prompt).cached == 0
+    assert Client(start(folder=folder), prompt).cached == 59
+
+
+@pytest.mark.slow
+def test_snapshots_on_disk_serve_a_new_load_unless_a_setting_has_changed(tiny_granite, start, tmp_path):
+    def cached():
+        engine = ds4jax.load(model, context=128, prefill_chunk=32, dtype="float32")
+        return Client(start(engine, folder=tmp_path / "kv"), text(0, 60)).cached
+
+    model = shutil.copytree(tiny_granite, tmp_path / "model")
+    assert [cached(), cached()] == [0, 59]
+    edit_json(model / "config.json", rope_theta=10.0)
+    assert cached() == 0
 
 
 def test_prefill_that_runs_out_of_memory_goes_on_in_smaller_chunks(engine, start, monkeypatch):
