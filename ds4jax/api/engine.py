@@ -149,5 +149,5 @@ class Engine(Uncopyable):
         request = Request(ids, count, sampling=sampling, seed=self.loaded.peers.gather(checked_seed(seed))[0])
         if not isinstance(stop, Iterable | None) or isinstance(stop, bytes | bytearray):
             raise Ds4jaxError(f"stop must be text or a list of texts, not {stop!r}")
-        stops = StopStrings(() if stop is None else stop)
+        stops = StopStrings(() if stop is None else stop, self.tokenizer)
         return Generation(ModelRunner(self.loaded, 1, DraftOptions(spec, spec_min_p)), request, self.tokenizer, stops)

@@ -57,7 +57,7 @@ class Generation(Uncopyable, Iterator[str]):
         for token in tokens:
             self.tokens.append(token)
             ended = token in tokenizer.stops
-            yield stops.push(stream.push(token))
+            yield stops.push(stream.push(token) + stops.stand_ins.get(token, ""))
             if ended or stops.stopped:
                 break
         del tokens  # which frees the state

@@ -9,11 +9,9 @@ from ds4jax.messages import Constraint
 from ds4jax.text import ChatFormat, Tokenizer
 from ds4jax.text.arguments import Expected
 from ds4jax.text.calls.json_list import NO_ARGUMENTS, JsonList
-from ds4jax.text.schemas import Schema, enforceable, json_rule
+from ds4jax.text.schemas import Schema, check_size, enforceable, json_rule
 from ds4jax.text.trial import try_grammar
 from ds4jax.text.values import to_json
-
-MAX_GRAMMAR_CHARACTERS = 65_536
 
 
 class Rules(NamedTuple):
@@ -47,9 +45,13 @@ def _tried(request: ChatRequest, chat: ChatFormat, *, loosely: bool, strictly: b
     """With the grammar alone, which has no `marker` yet."""
     required, rules, strict, loosened = request.tool_choice == "required", {}, {}, set[str]()
 
+    sizes: list[int] = []
+
     def enforced(schema: Mapping[str, Any]) -> Schema:
         own, words = enforceable(schema, loosely=loosely)
         loosened.update(words)
+        sizes.append(len(to_json(own)))
+        check_size(sum(sizes))
         return own
 
     if request.schema is not None and not required:
@@ -66,8 +68,7 @@ def _tried(request: ChatRequest, chat: ChatFormat, *, loosely: bool, strictly: b
         rules["calls"] = chat.calls.grammar(tools, several=request.parallel_calls and request.tool_name is None)
     if not rules:
         return NO_RULES
-    if len(grammar := "\n".join([f"start: {' | '.join(rules)}", *rules.values()])) > MAX_GRAMMAR_CHARACTERS:
-        raise Ds4jaxError(f"the schema is too large to enforce: the limit is {MAX_GRAMMAR_CHARACTERS:,} characters")
+    check_size(len(grammar := "\n".join([f"start: {' | '.join(rules)}", *rules.values()])))
     try_grammar(f"{grammar}\nmarker: <[0]>")
     if strict and not isinstance(chat.calls, JsonList):  # `allow` compiles each schema whole
         try_grammar("start: " + " | ".join(map(json_rule, strict.values())))

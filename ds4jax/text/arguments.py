@@ -89,7 +89,8 @@ class Expected:
         if not self._allows(value) and value is not None:
             if "string" in self.kinds and ("array" not in self.kinds or isinstance(value, list)):
                 return to_json(value) if not isinstance(value, list | dict) or self.takes_any_string else value
-            if "array" in self.kinds and not (isinstance(value, str) and value.lstrip()[:1] in ("", "[")):
+            is_item = not (isinstance(value, str) and value.lstrip()[:1] in ("", "["))
+            if is_item and "array" in self.kinds - self.item.kinds:
                 value = [value]
         match value:
             case float() if value.is_integer() and "integer" in self.kinds and "number" not in self.kinds:

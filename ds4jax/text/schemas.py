@@ -29,12 +29,20 @@ IDLE: dict[str, list[Any]] = {
     **{word: [{}] for word in ("dependencies", "dependentRequired", "dependentSchemas")},
 }
 PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^]\\])*]?|\(\?<?[=!]|.", re.DOTALL)
+ANNOTATIONS = ("description", "title", "examples")
+MAX_CHARACTERS = 65_536  # of a grammar
+MAX_NAMES = 256  # that are taken from a list of an object's
 MAX_PROBES = 8  # of objects whose patterns may leave no name
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """Options of the client's own, which could turn checks off, are replaced."""
     return "%json " + to_json({**schema, "x-guidance": OPTIONS})
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise Ds4jaxError(f"the schema is too large to enforce: the limit is {MAX_CHARACTERS:,} characters")
 
 
 def property_rule(root: Mapping[str, Any], schema: Any) -> str:
@@ -61,7 +69,7 @@ def _every(schema: Any) -> Iterator[Schema]:
 
 def is_described(schema: Mapping[str, Any]) -> bool:
     """Whether it says anything that a grammar cannot."""
-    return any(own.get(word) for own in _every(schema) for word in ("description", "title", "examples"))
+    return any(own.get(word) for own in _every(schema) for word in ANNOTATIONS)
 
 
 def enforceable(schema: Mapping[str, Any], *, loosely: bool) -> tuple[Schema, set[str]]:
@@ -80,7 +88,7 @@ def enforceable(schema: Mapping[str, Any], *, loosely: bool) -> tuple[Schema, se
 
 
 def _simplify(schema: Schema, root: Schema) -> None:
-    for word in [word for word, value in schema.items() if value in IDLE.get(word, ())]:
+    for word in [word for word, value in schema.items() if word in ANNOTATIONS or value in IDLE.get(word, ())]:
         del schema[word]
     if not {"then", "else"} & schema.keys():
         schema.pop("if", None)
@@ -93,9 +101,7 @@ def _simplify(schema: Schema, root: Schema) -> None:
         schema.pop("format", None)
     keys = Expected(root, schema.get("propertyNames"))
     if keys.choices and len(keys.schemas) <= 2 and not {"properties", "patternProperties"} & schema.keys():
-        values = schema.get("additionalProperties", True)
-        schema |= {"properties": {key: json.loads(to_json(values)) for key in keys.choices[:256]}}
-        schema["additionalProperties"] = False
+        _allow_only(schema, keys.choices[:MAX_NAMES])
         del schema["propertyNames"]
 
 
@@ -105,7 +111,12 @@ def _close(schema: Schema, names: list[str]) -> None:
     probe = {"properties": listed, "patternProperties": patterns, "additionalProperties": False}
     with contextlib.suppress(Ds4jaxError):
         return try_grammar(f"start: {json_rule(probe)}", to_json(listed)[:-1] + ', "')
-    schema["allOf"] = [*items(schema.get("allOf")), {"properties": listed, "additionalProperties": False}]
+    _allow_only(schema, names)
+
+
+def _allow_only(schema: Schema, names: list[str]) -> None:
+    closed = {"properties": dict.fromkeys(names, True), "additionalProperties": False}
+    schema["allOf"] = [*items(schema.get("allOf")), closed]
 
 
 def _loosen(schema: Schema) -> Iterator[str]:

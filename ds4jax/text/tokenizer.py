@@ -13,6 +13,7 @@ from typing import Any, SupportsIndex
 import tokenizers
 
 from converters import Ds4jaxError, Vocabulary
+from converters.arguments import boolean
 from ds4jax.text.bpe import BYTE_OF_SYMBOL, build_encoder, token_bytes
 
 # Reasoning and tool calls are found by these, and model files disagree on whether they are control tokens.
@@ -60,7 +61,7 @@ class Tokenizer:
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """Returns the ids of `text`, with no BOS or markers. Only with `special` are added tokens recognised."""
         check_text(text, "the text")
-        return self.encode_parts(self.split_added(text) if special else [text])
+        return self.encode_parts(self.split_added(text) if boolean("special", special) else [text])
 
     def encode_parts(self, parts: Iterable[Part]) -> list[int]:
         """Encodes plain text mixed with ids. Neighbouring strings count as one."""
@@ -121,11 +122,14 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[SupportsIndex], *, special: bool = False) -> str:
         """Returns the text, with U+FFFD for invalid bytes. Only with `special` do control and stop tokens show."""
+        if not isinstance(tokens, Iterable):
+            raise Ds4jaxError(f"tokens must be a sequence of ids, not {type(tokens).__name__}")
+        special = boolean("special", special)
         return b"".join(self.spell(token, special=special) for token in tokens).decode(errors="replace")
 
     def stream(self, *, special: bool = False) -> TextStream:
         """Returns a decoder whose pieces join to `decode` of all the tokens pushed."""
-        return TextStream(functools.partial(self.spell, special=special))
+        return TextStream(functools.partial(self.spell, special=boolean("special", special)))
 
     def _encode_plain(self, text: str) -> tokenizers.Encoding:
         # The library drops a byte that has no token without a word, and Granite lacks a few.

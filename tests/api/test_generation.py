@@ -144,3 +144,9 @@ def test_messages_and_a_system_prompt_render_alike(tiny_engine):
 def test_bad_arguments_are_refused_at_the_call(tiny_engine, options, message):
     with pytest.raises(Ds4jaxError, match=message):
         tiny_engine.generate(**{"prompt": "Hi"} | options)
+
+
+def test_a_control_token_is_a_stop_string(tiny_engine, script):
+    script(tokens := tiny_engine.tokenizer.encode("1<｜User｜>2", special=True))
+    answer = tiny_engine.generate("Hi", stop="<｜User｜>", max_tokens=len(tokens))
+    assert ("".join(answer), answer.finish_reason) == ("1", "stop")

@@ -150,6 +150,7 @@ MEANT = [
     ({"enum": ["Low", "High"]}, ["low", '"Low"', "Low "], "Low"),
     ({"type": "integer"}, ["3x"], "3x"),
     (NUMBERS, ["[1,"], "[1,"),
+    ({"type": "array", "items": {"$ref": "#/properties/a"}}, ["x"], "x"),
     (TEXT, [" 007\n"], " 007\n"),
     ({"anyOf": [TEXT, {"enum": ["Low"]}]}, ["low"], "low"),
 ]

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -149,3 +150,13 @@ def test_folder_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Ds4jaxError, match="cannot write"):
         TokenStore(tmp_path / "file")
+
+
+def test_store_goes_on_after_its_folder_is_deleted(tmp_path):
+    with closing(TokenStore(folder := tmp_path / "cache")) as store:
+        shutil.rmtree(folder)
+        with pytest.warns(UserWarning, match=FILE_NAME):
+            store.put(b"a", [1])
+        store.put(b"b", [2])
+    with closing(TokenStore(folder)) as store:
+        assert store.get([b"b"]) == {b"b": [2]}

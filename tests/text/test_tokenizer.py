@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import random
 
 import numpy as np
@@ -159,3 +160,11 @@ def test_slices_change_no_token_and_no_place(granite_vocabulary, monkeypatch, ar
 def test_a_text_with_no_words_is_sliced_too(tokenizer):
     sizes = [len(ids) for ids, _ in tokenizer.encode_slices(["x" * 300_000])]
     assert sizes == [2**18, 300_000 - 2**18]
+
+
+def test_arguments_of_the_wrong_kind_are_named(tokenizer):
+    for call in tokenizer.stream, functools.partial(tokenizer.encode, "a"), functools.partial(tokenizer.decode, [5]):
+        with pytest.raises(Ds4jaxError, match="special must be True or False"):
+            call(special="false")
+    with pytest.raises(Ds4jaxError, match="tokens must be"):
+        tokenizer.decode(None)

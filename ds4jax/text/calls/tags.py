@@ -10,7 +10,7 @@ from ds4jax.text.arguments import Expected, items, referred
 from ds4jax.text.calls.base import MARK, Growth, Piece, Toolbox
 from ds4jax.text.calls.json_list import Braces
 from ds4jax.text.messages import Tool, ToolCall
-from ds4jax.text.schemas import property_rule
+from ds4jax.text.schemas import check_size, property_rule
 
 TEXT, SPACE, END_VALUE, END_CALL, END_BLOCK, BLOCK, CALL, VALUE = range(8)  # a value may be followed by these in order
 ENDS = (END_VALUE, END_CALL, END_BLOCK)
@@ -40,7 +40,7 @@ class Property(NamedTuple):
 
 def properties(tool: Tool) -> Iterator[Property]:
     root = tool.get("parameters", {})
-    own = referred(root, root) or root
+    own, characters = referred(root, root) or root, 0
     if not isinstance(own, dict) or own.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
         raise Ds4jaxError(f"the parameters of {tool['name']} are not one object")
     named: dict[str, Any] = own["properties"] if isinstance(own.get("properties"), dict) else {}
@@ -50,6 +50,7 @@ def properties(tool: Tool) -> Iterator[Property]:
         raw, only_text = expected.takes_any_string, expected.kinds == {"string"}
         is_listed = only_text and len(expected.schemas) <= 2 and expected.choices
         rule = None if is_listed or (raw and only_text) else property_rule(root, schema)
+        check_size(characters := characters + len(rule or ""))
         yield Property(name, name not in required, raw, expected.choices, rule)
 
 
