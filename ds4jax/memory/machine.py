@@ -11,9 +11,10 @@ import psutil
 
 from converters import Ds4jaxError
 from ds4jax.experts import cuda
-from ds4jax.folders import cache_folder
+from ds4jax.folders import cache_folder, trim
 
 MIB = 2**20
+PROGRAM_CACHE_BYTES = 4096 * MIB
 # What a process takes of a card besides XLA's memory: its context, at once; then loaded programs and page tables.
 CONTEXT_BYTES, LATER_BYTES = 544 * MIB, 416 * MIB
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
@@ -106,5 +107,6 @@ def keep_compiled_programs() -> None:
             folder = cache_folder() / "programs"
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
+                trim(folder, PROGRAM_CACHE_BYTES)  # JAX's own limit would lock the folder for every read
                 jax.config.update("jax_compilation_cache_dir", str(folder))
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # the many small ones add up
