@@ -77,6 +77,7 @@ class LoadOptions(Options):
     )
     mtp_vocab: int | None = option(None, "The head scores only the first so many token ids.", _positive, kind=int)
     ple_gguf: File = option(None, "The GGUF with Qwen's n-gram table, if it lies apart.", file_path)
+    chat_template: File = option(None, "A Jinja file to use in place of the model's chat template.", file_path)
     kernels: str = option(
         "all", "The GPU kernels to use: all, none, or all but some, as in -attention,-moe.", checks.kernels_off
     )

@@ -11,14 +11,15 @@ from typing import Annotated
 
 import typer
 
-from converters import Ds4jaxError, open_model
+from converters import Ds4jaxError
 from converters.files import replacing
 from ds4jax.cli.common import MODEL_HELP, UsageError, flag_path
 from ds4jax.cli.ds4_flags import sort_words
 from ds4jax.cli.loading import Loading, with_loading
 from ds4jax.cli.sweep import Measurement, Sweep, context_lengths
 from ds4jax.console import say
-from ds4jax.options import File
+from ds4jax.options import LoadOptions
+from ds4jax.runtime.opening import open_with
 from ds4jax.text import Tokenizer, chat_format, read_text
 
 HEADER = (
@@ -39,9 +40,9 @@ def _check_writable(path: Path) -> None:
         raise Ds4jaxError(f"{path}: permission denied")
 
 
-def _prompt_tokens(model: str, text: str, system: str | None, ple_gguf: File) -> list[int]:
+def _prompt_tokens(model: str, text: str, system: str | None, options: LoadOptions) -> list[int]:
     """With `system`, as a chat. The weights are not loaded, so that a short text is refused at once."""
-    with contextlib.closing(open_model(model, ple_gguf)) as files:
+    with contextlib.closing(open_with(model, options)) as files:
         tokenizer = Tokenizer(files.vocabulary, files.architecture)
         if system is None:
             return tokenizer.encode(text)
@@ -122,7 +123,7 @@ def bench(
         _check_writable(csv)
 
     file = str(chat_prompt_file if prompt_file is None else prompt_file)
-    tokens = _prompt_tokens(model, read_text(file), system if chat_prompt_file else None, loading.options.ple_gguf)
+    tokens = _prompt_tokens(model, read_text(file), system if chat_prompt_file else None, loading.options)
     if len(tokens) < (needed := ctx_max + gen_tokens * teacher_forced):
         raise Ds4jaxError(f"{file} has {len(tokens):,} tokens, but {needed:,} are needed")
     if dumps:

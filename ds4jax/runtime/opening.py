@@ -25,6 +25,7 @@ from ds4jax.runtime.split.peers import Peers
 from ds4jax.runtime.split.planning import Planner, find_rooms
 from ds4jax.runtime.split.settings import checked_devices, choose_devices
 from ds4jax.runtime.weights import footprint_of
+from ds4jax.text import read_text
 
 
 class Planned(NamedTuple):
@@ -39,6 +40,16 @@ def gpu_limits(options: LoadOptions) -> machine.GpuLimits:
     return machine.GpuLimits(limit_bytes("gpu_memory", options.gpu_memory), options.vram_reserve_mib * machine.MIB)
 
 
+def open_with(model: str | os.PathLike[str], options: LoadOptions) -> ModelFiles:
+    """With the table and the chat template that the options name."""
+    template = None if options.chat_template is None else read_text(options.chat_template)
+    if template is not None and not template.strip():
+        raise Ds4jaxError(f"{options.chat_template}: the chat template is empty")
+    files = open_model(model, options.ple_gguf)
+    files.vocabulary = dataclasses.replace(files.vocabulary, chat_template=template or files.vocabulary.chat_template)
+    return files
+
+
 @contextlib.contextmanager
 def planned(model: str | os.PathLike[str], options: LoadOptions) -> Iterator[Planned]:
     """Opens a model and any draft head, and decides how to run them. The model stays open unless an exception comes."""
@@ -49,7 +60,7 @@ def planned(model: str | os.PathLike[str], options: LoadOptions) -> Iterator[Pla
     peers, files, draft, resident = Peers(devices), None, None, options.kv_resident
     try:
         with peers.together():
-            files = open_model(model, options.ple_gguf)
+            files = open_with(model, options)
             devices = checked_devices(devices, starts, len(files.expert_layouts))
             if options.mtp is not None and not peers.alone:
                 raise Ds4jaxError("mtp needs every card in one process: leave it out, and spec drafts by lookup")

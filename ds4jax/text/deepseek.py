@@ -1,6 +1,7 @@
 """DeepSeek V4's chat format. The templates in GGUF files stray from it, so they supply only its fixed prose."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,17 +22,14 @@ THINK = "<think>"
 END_THINK = "</think>"
 TOOLS_HEADING, EFFORT_HEADING = "## Tools", "Reasoning Effort:"
 
-# For a file whose template lacks the texts that the model was trained on.
+# For a file whose template lacks the text that the model was trained on.
 EXAMPLE = Dsml().write([ToolCall("NAME", {"KEY": "raw text", "OTHER_KEY": [1, "JSON"]})]).replace(DSML, MARKER)
 OWN_TOOLS_TEXT = (
     f"{TOOLS_HEADING}\n\nTo use tools, end your answer with a block like this, with one invoke for each call."
     f"{EXAMPLE}\n\n### Available Tool Schemas\n\n",
     "\n\nCall no other tools, and keep to their schemas.\n",
 )
-OWN_EFFORT_TEXTS = {
-    "high": f"{EFFORT_HEADING} High. Work through the problem in full, and check each step.\n\n",
-    "max": f"{EFFORT_HEADING} Maximum. Take all the time you need, and confirm the result in a second way.\n\n",
-}
+EFFORTS = ("high", "max")  # that have a text
 
 
 class DeepSeekFormat(ChatFormat):
@@ -46,7 +44,7 @@ class DeepSeekFormat(ChatFormat):
 
     def _preamble(self, conversation: Conversation) -> Iterator[Part]:
         yield self._tokenizer.marker(BOS)
-        if conversation.thinking and conversation.effort in OWN_EFFORT_TEXTS:
+        if conversation.thinking and conversation.effort in EFFORTS:
             yield self._effort_texts[conversation.effort]
         yield "\n\n".join(message.content for message in conversation.preamble)
         if conversation.tools:
@@ -113,9 +111,15 @@ class DeepSeekFormat(ChatFormat):
     @functools.cached_property
     def _effort_texts(self) -> dict[str, str]:
         """The first release has a text for `max` alone."""
-        texts = {effort: self._template_preamble(reasoning_effort=effort) for effort in OWN_EFFORT_TEXTS}
+        texts = {effort: self._template_preamble(reasoning_effort=effort) for effort in EFFORTS}
         texts = {effort: text if text.startswith(EFFORT_HEADING) else "" for effort, text in texts.items()}
-        return texts if any(texts.values()) else OWN_EFFORT_TEXTS
+        if not any(texts.values()):
+            warnings.warn(
+                "the model's chat template has no text for a reasoning effort, so efforts change nothing: "
+                "give --chat-template one that has",
+                stacklevel=1,
+            )
+        return texts
 
     def _template_preamble(self, **variables: Any) -> str:
         try:

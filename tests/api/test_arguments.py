@@ -93,3 +93,12 @@ def test_every_path_expands(home):
 
 def test_a_folder_that_is_really_named_so_stays_itself(home):
     assert file_path("path", file_path("path", "./~/kv")) == home.parent / "work/~/kv"
+
+
+def test_a_chat_template_from_a_file(tiny_granite, tmp_path):
+    (path := tmp_path / "own.jinja").write_text("Q: {{ messages[0].content }}\r\nA:", "utf-16")
+    engine = ds4jax.load(tiny_granite, chat_template=path, context=32)
+    assert engine.tokenizer.decode(engine.prompt_tokens("Hi")) == "Q: Hi\nA:"
+    path.write_text("\n")
+    with refused("template is empty"):
+        ds4jax.load(tiny_granite, chat_template=path)

@@ -147,6 +147,8 @@ def test_bad_arguments_are_refused_at_the_call(tiny_engine, options, message):
 
 
 def test_a_control_token_is_a_stop_string(tiny_engine, script):
-    script(tokens := tiny_engine.tokenizer.encode("1<｜User｜>2", special=True))
-    answer = tiny_engine.generate("Hi", stop="<｜User｜>", max_tokens=len(tokens))
+    words = tiny_engine.tokenizer
+    stop = next(text for text, token in words.added.items() if token not in words.stops and not words.decode([token]))
+    script(tokens := words.encode(f"1{stop}2", special=True))
+    answer = tiny_engine.generate("Hi", stop=stop, max_tokens=len(tokens))
     assert ("".join(answer), answer.finish_reason) == ("1", "stop")

@@ -252,12 +252,11 @@ def test_other_servers_fields_are_honoured_or_named(served):
     assert served.ask(CHAT, grammar="root ::= 'a'", min_tokens=0)["warnings"] == ["grammar is ignored"]
 
 
-def test_effort_among_the_templates_arguments(served):
-    for effort in "none", "max":
-        served.ask(CHAT, reasoning_effort=effort)
-        expected = served.prompt
-        served.ask(CHAT, chat_template_kwargs={"reasoning_effort": effort})
-        assert served.prompt == expected and ("Effort" in expected) == (effort == "max")
+def test_effort_among_the_templates_arguments(scripted):
+    for effort, thinking in ("none", False), ("max", True):
+        request = scripted.read(CHAT, chat_template_kwargs={"reasoning_effort": effort})
+        assert request == scripted.read(CHAT, reasoning_effort=effort) and request.thinking == thinking
+    assert request.effort == "max"
 
 
 def test_markers_are_tokens_only_in_a_completions_prompt(served, tokenizer):

@@ -94,10 +94,12 @@ def test_effort_text_comes_from_the_template(tokenizer, vocabulary, thinking, ef
 
 
 @pytest.mark.parametrize("template", [None, "{% if %}", STRICT])
-def test_own_words_stand_in_for_missing_prose(tokenizer, vocabulary, template):
-    prompt = format_of(tokenizer, vocabulary, template).render(ROUND[:2], thinking=True, tools=TOOLS, effort="high")
+def test_own_words_stand_in_for_the_tools_text_alone(tokenizer, vocabulary, template):
+    chat = format_of(tokenizer, vocabulary, template)
+    with pytest.warns(UserWarning, match="no text for a reasoning effort") as warned:
+        prompt, other = (chat.render(ROUND[:2], thinking=True, tools=TOOLS, effort=x) for x in ("high", "max"))
     text = tokenizer.decode(prompt)
-    assert text.startswith("Reasoning Effort: High.") and "\n\nS\n\n## Tools\n" in text
+    assert text.startswith("S\n\n## Tools\n") and prompt == other and len(warned) == 1
     assert f"Schemas\n\n{json.dumps(TOOLS[0])}\n{json.dumps(TOOLS[1])}\n\n" in text
     assert prompt.count(tokenizer.added["｜DSML｜"]) == 8
 
