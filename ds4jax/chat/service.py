@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from converters import Ds4jaxError
@@ -77,7 +77,11 @@ class Service:
     def count_tokens(self, request: ChatRequest) -> int:
         """Of the prompt, even if it is longer than the context."""
         _check_size(parts := self._prompt(request)[0])
-        return sum(len(ids) for ids, _ in self._slices(request, parts))
+        count = 0
+        for ids, _ in self._tokenizer.encode_slices(parts):
+            _check_wanted(request)
+            count += len(ids)
+        return count
 
     def tokenize(self, request: ChatRequest, *, special: bool) -> list[int]:
         """The prompt. Without `special`, markers in a raw one are text."""
@@ -107,32 +111,27 @@ class Service:
     def _banned(self, request: ChatRequest) -> list[int]:
         """A marker that follows a lead is not: the model would go on with markup that nothing could recognise."""
         calls, banned = self._chat.calls, [*self._tokenizer.stops] * request.ignore_eos
-        forbids = request.tools and request.tool_choice == "none" and not calls.lead
-        return (
-            [*banned, self._tokenizer.added[calls.marker]]
-            if forbids and calls.marker in self._tokenizer.added
-            else banned
-        )
-
-    def _slices(self, request: ChatRequest, parts: Sequence[Part]) -> Iterator[tuple[list[int], list[int]]]:
-        for own in self._tokenizer.encode_slices(parts):
-            if request.is_abandoned():
-                raise Ds4jaxError("the client has left")
-            yield own
+        if request.tools and request.tool_choice == "none" and not calls.lead and calls.marker in self._tokenizer.added:
+            banned.append(self._tokenizer.added[calls.marker])
+        return banned
 
     def _encode(self, request: ChatRequest, parts: Sequence[Part], most: int) -> tuple[list[int], list[int]]:
         """Past `most` tokens, the length of the rest is estimated for `TooLong`."""
-        prompt, places = list[int](), list[int]()
-        for ids, own in self._slices(request, parts):
-            if len(prompt) > most:
-                read = len(self._tokenizer.decode(prompt, special=True))
-                raise TooLong(
-                    max(len(prompt) + len(ids), len(prompt) * _characters(parts) // read), self._backend.context
-                )
-            places += [len(prompt) + place for place in own]
-            prompt += ids
+
+        def check(ids: list[int], more: list[int]) -> None:
+            _check_wanted(request)
+            if len(ids) > most:
+                read = len(self._tokenizer.decode(ids, special=True))
+                raise TooLong(max(len(ids) + len(more), len(ids) * _characters(parts) // read), self.context)
+
+        encoded = self._tokenizer.encode_with_places(parts, check)
         _check_size(parts)
-        return prompt, places
+        return encoded
+
+
+def _check_wanted(request: ChatRequest) -> None:
+    if request.is_abandoned():
+        raise Ds4jaxError("the client has left")
 
 
 def _check_size(parts: Sequence[Part]) -> None:

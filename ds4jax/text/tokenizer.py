@@ -67,11 +67,17 @@ class Tokenizer:
         """Encodes plain text mixed with ids. Neighbouring strings count as one."""
         return self.encode_with_places(parts)[0]
 
-    def encode_with_places(self, parts: Iterable[Part]) -> tuple[list[int], list[int]]:
-        """Also returns, for each None among the parts, how many tokens lie wholly before it."""
+    def encode_with_places(
+        self, parts: Iterable[Part], check: Callable[[list[int], list[int]], None] = lambda ids, more: None
+    ) -> tuple[list[int], list[int]]:
+        """Also returns, for each None among the parts, how many tokens lie wholly before it.
+
+        `check` is shown the ids so far and the next slice's, and may raise.
+        """
         ids: list[int] = []
         places: list[int] = []
         for more, own in self.encode_slices(parts):
+            check(ids, more)
             places += [len(ids) + place for place in own]
             ids += more
         return ids, places
@@ -84,10 +90,8 @@ class Tokenizer:
                 yield list(map(int, run)), []
                 continue
             ends = itertools.accumulate(len(part or "") for part in run)
-            offsets, text = (
-                [end for end, part in zip(ends, run, strict=True) if part is None],
-                "".join(filter(None, run)),
-            )
+            offsets = [end for end, part in zip(ends, run, strict=True) if part is None]
+            text = "".join(filter(None, run))
             for start, end in itertools.pairwise(_cuts(text)):
                 encoding = self._encode_plain(text[start:end])
                 found = (encoding.char_to_token(x - start) for x in offsets if start <= x < end + (end == len(text)))
