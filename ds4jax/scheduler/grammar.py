@@ -27,6 +27,7 @@ class Grammar:
     ) -> None:
         self._tokenizer, self._calls, self._matcher = tokenizer, calls, matcher
         self._marker = tokenizer.added.get(calls.marker)
+        self._probe = tokenizer.encode(ANY_TEXT) if matcher and calls.raw_value else []
         self._end_of_reasoning, self._budget = constraint.end_of_reasoning, constraint.budget
         # In a free stretch: the text that ends it if the marker follows. The matcher is given that text alone.
         self._free_until: bytes | None = calls.lead.encode() if constraint.waits else None
@@ -66,8 +67,7 @@ class Grammar:
             self.matched += len(tokens)
             if tokens and self._in_calls and (raw := self._calls.raw_value) and raw[0] in self._tail:
                 # The matcher must not be left inside a character, nor in a value that a strict tool narrows.
-                probe = self._tokenizer.encode(ANY_TEXT)
-                is_free = self._tail[-1:].isascii() and self._matcher.validate_tokens(probe) == len(probe)
+                is_free = self._tail[-1:].isascii() and self._matcher.validate_tokens(self._probe) == len(self._probe)
                 self._free_until = raw[1] if is_free else None
 
     def _follow(self, token: int) -> list[int]:
@@ -78,14 +78,20 @@ class Grammar:
         spelling = self._tokenizer.spell(token, special=False)
         self._tail = self._tail[-TAIL_BYTES:] + spelling
         if self._free_until is not None:
-            _, found, rest = self._tail.rpartition(plain := (self._calls.plain_marker or "\0").encode())
-            if not (self._calls.plain_marker and found and b'[{"'.startswith(rest)):
-                return []
-            self._free_until = None
-            return self._tokenizer.encode((plain + rest).decode())
+            return self._after_plain_marker()
         if token == self._marker:
             self._in_calls, self._tail = True, b""
         return [*lead, token]
+
+    def _after_plain_marker(self) -> list[int]:
+        """If the text ends with one, and at most the start of a call, the free stretch is over."""
+        if self._calls.plain_marker is None:
+            return []
+        _, found, rest = self._tail.rpartition(self._calls.plain_marker.encode())
+        if not found or not b'[{"'.startswith(rest):
+            return []
+        self._free_until = None
+        return self._tokenizer.encode((found + rest).decode())
 
 
 def mask_of(tokens: Iterable[int]) -> bytes:

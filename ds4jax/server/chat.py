@@ -130,7 +130,7 @@ class Chat(Choices):
                 logprobs = self._logprobs(event.logprobs)
                 yield self.chunk(part.choice, {"delta": {"content": event.text}, "logprobs": logprobs})
             case Call() | Arguments():
-                index = len(self._calls(part.choice)) - 1
+                index = sum(isinstance(own.first, Call) for own in self.parts[part.choice]) - 1
                 pieces = [options.tool_call(event.id, event.name, "")] if isinstance(event, Call) else []
                 for piece in *pieces, {"function": {"arguments": part.pieces[-1]}}:
                     yield self.chunk(part.choice, {"delta": {"tool_calls": [{"index": index, **piece}]}})

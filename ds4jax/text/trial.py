@@ -33,9 +33,15 @@ threading.Thread(target=run).start()
 """
 
 
-@functools.lru_cache(maxsize=64)
 def try_grammar(grammar: str, text: str = "") -> None:
     """Raises if it cannot be enforced, or cannot begin with `text`. It may name only the tokens 0 to 255."""
+    if objection := _objection(grammar, text):
+        raise Ds4jaxError(f"the schema cannot be enforced: {cause_of(objection)}")
+
+
+@functools.lru_cache(maxsize=64)
+def _objection(grammar: str, text: str) -> str:
+    """llguidance's, if it has one. It is kept, since a client sends the same schema in every turn."""
     import llguidance
 
     command = [sys.executable, "-I", "-S", "-c", PROGRAM, llguidance.__path__[0], str(MAX_CPU_SECONDS)]
@@ -51,8 +57,7 @@ def try_grammar(grammar: str, text: str = "") -> None:
     if trial.returncode:
         cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Ds4jaxError(f"the process that checks a schema failed: {cause}")
-    if trial.stdout:
-        raise Ds4jaxError(f"the schema cannot be enforced: {cause_of(trial.stdout.decode())}")
+    return trial.stdout.decode()
 
 
 def cause_of(error: str) -> str:
