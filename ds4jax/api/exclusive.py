@@ -16,7 +16,7 @@ class Uncopyable:
         raise Ds4jaxError(f"this {type(self).__name__} cannot be copied or pickled: {self._instead}")
 
 
-class Turns:
+class Exclusive:
     """A second caller is refused. To wait could be to wait for an iterator that its own thread holds."""
 
     def __init__(self, refusal: str) -> None:

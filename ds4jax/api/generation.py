@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from converters import Ds4jaxError
-from ds4jax.api.exclusive import Turns, Uncopyable
+from ds4jax.api.exclusive import Exclusive, Uncopyable
 from ds4jax.messages import Finished, Report, Request, Token
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.scheduler.scheduler import Scheduler
@@ -24,11 +24,11 @@ class Generation(Uncopyable, Iterator[str]):
         self.finish_reason: Literal["stop", "length"] | None = None
         self.compile_seconds = self.prefill_seconds = self.decode_seconds = 0.0
         self.drafted = self.accepted = 0  # drafts that were checked, and those of them that were right
-        self._turns = Turns("the answer is being read by another thread")
+        self._exclusive = Exclusive("the answer is being read by another thread")
         self._pieces = filter(None, self._text(self._tokens(runner, request, tokenizer), tokenizer, stops))
 
     def __next__(self) -> str:
-        with self._turns.take():
+        with self._exclusive.take():
             return next(self._pieces)
 
     def _tokens(self, runner: ModelRunner, request: Request, tokenizer: Tokenizer) -> Iterator[int]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float32
 
 from converters import Ds4jaxError
 from converters.arguments import file_path
-from ds4jax.api.exclusive import Turns, Uncopyable
+from ds4jax.api.exclusive import Exclusive, Uncopyable
 from ds4jax.checks import token_ids
 from ds4jax.memory.saved import Saving
 from ds4jax.models.base import Tokens
@@ -31,7 +31,9 @@ class Session(Uncopyable):
         """With the `path` of a saved one, it goes on from there."""
         self._runner, self._model, self._tokens = runner, runner.model, list[int]()
         self._held = 0  # tokens in the runner's state. It computes the others again when it needs them.
-        self._turns = Turns("the session is in use, by another thread or by an `all_logits` that is not finished")
+        self._exclusive = Exclusive(
+            "the session is in use, by another thread or by an `all_logits` that is not finished"
+        )
         self._saving = Saving(self._model.pages, self._model.identity.model, self._model.identity.state)
         if path:
             with self._model.peers.together():
@@ -78,7 +80,7 @@ class Session(Uncopyable):
     def save(self, path: str | os.PathLike[str]) -> None:
         """For `Engine.restore`. The file appears whole or not at all, and only its owner can read it."""
         path = file_path("path", path)
-        with self._turns.take(), self._recovering():
+        with self._exclusive.take(), self._recovering():
             list(self._chunks([]))
             with self._model.peers.together():
                 self._saving.save(path, self._tokens, lambda part: self._runner.execute(Read(0, part, self.position)))
@@ -95,7 +97,7 @@ class Session(Uncopyable):
     @contextlib.contextmanager
     def _appending(self, tokens: Tokens) -> Iterator[list[int]]:
         ids = token_ids(tokens, self._model.vocab).tolist()
-        with self._turns.take():
+        with self._exclusive.take():
             if (total := self.position + len(ids)) > self._model.plan.context:
                 raise Ds4jaxError(f"{total:,} tokens do not fit the context of {self._model.plan.context:,}")
             with self._recovering():

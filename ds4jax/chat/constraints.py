@@ -8,7 +8,7 @@ from ds4jax.chat.requests import ChatRequest
 from ds4jax.messages import Constraint
 from ds4jax.text import ChatFormat, Tokenizer
 from ds4jax.text.arguments import Expected
-from ds4jax.text.calls.json_list import NO_ARGUMENTS, JsonList
+from ds4jax.text.calls.json_list import NO_ARGUMENTS
 from ds4jax.text.schemas import Schema, check_size, enforceable, json_rule
 from ds4jax.text.trial import try_grammar
 from ds4jax.text.values import to_json
@@ -44,7 +44,6 @@ def _in_order(value: Any, expected: Expected) -> Any:
 def _tried(request: ChatRequest, chat: ChatFormat, *, loosely: bool, strictly: bool) -> Rules:
     """With the grammar alone, which has no `marker` yet."""
     required, rules, strict, loosened = request.tool_choice == "required", {}, {}, set[str]()
-
     sizes: list[int] = []
 
     def enforced(schema: Mapping[str, Any]) -> Schema:
@@ -59,7 +58,7 @@ def _tried(request: ChatRequest, chat: ChatFormat, *, loosely: bool, strictly: b
     offered, tools = [tool for tool in request.tools if request.tool_name in (None, tool["name"])], []
     for tool in offered if request.tool_choice != "none" else ():
         # A call that is the model's own choice is not refused for its tool's schema, unless that is strict.
-        if (strictly and tool.get("strict")) or (required and isinstance(chat.calls, JsonList)):
+        if (strictly and tool.get("strict")) or (required and chat.calls.json_arguments):
             strict[tool["name"]] = enforced(tool.get("parameters", NO_ARGUMENTS))
         tools.append(
             {"name": tool["name"], "parameters": strict.get(tool["name"], {}), "strict": tool["name"] in strict}
@@ -70,7 +69,7 @@ def _tried(request: ChatRequest, chat: ChatFormat, *, loosely: bool, strictly: b
         return NO_RULES
     check_size(len(grammar := "\n".join([f"start: {' | '.join(rules)}", *rules.values()])))
     try_grammar(f"{grammar}\nmarker: <[0]>")
-    if strict and not isinstance(chat.calls, JsonList):  # `allow` compiles each schema whole
+    if strict and not chat.calls.json_arguments:  # `allow` compiles each schema whole
         try_grammar("start: " + " | ".join(map(json_rule, strict.values())))
     return Rules(Constraint(grammar), strict, tuple(f"{word} is not enforced" for word in sorted(loosened)))
 

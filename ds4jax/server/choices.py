@@ -43,7 +43,7 @@ class Choices(Exchange):
         return head | {"created": self.created, "model": self.model, "choices": choices}
 
     def _totals(self) -> Json:
-        counts = total_usage(self.finishes, self.n // len(self.requests))
+        counts = total_usage(self.finishes, self.choices_per_prompt)
         usage = {
             "prompt_tokens": counts.prompt_tokens,
             "completion_tokens": counts.answer_tokens,

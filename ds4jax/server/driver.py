@@ -65,11 +65,8 @@ class Driver:
         crowded = size_bytes > SMALL_BYTES and self._arriving_bytes + size_bytes > MAX_BODIES * limit_bytes
         if self._arriving >= MAX_ARRIVING or crowded:
             raise Busy("too many requests are arriving at once")
-        self._arriving, self._arriving_bytes, left = (
-            self._arriving + 1,
-            self._arriving_bytes + size_bytes,
-            threading.Event(),
-        )
+        self._arriving, self._arriving_bytes = self._arriving + 1, self._arriving_bytes + size_bytes
+        left = threading.Event()
         try:
             data, replies = await body.receive(request, self._settings), await self.opened()
             self._arriving_bytes, size_bytes = self._arriving_bytes - size_bytes + len(data), len(data)
@@ -113,7 +110,7 @@ class Driver:
 
         def start(replies: Service, sent: Body, has_left: Callable[[], bool]) -> tuple[Exchange, Cancel]:
             exchange = api(sent, self._settings)
-            stats.n = exchange.n // len(exchange.requests)
+            stats.n = exchange.choices_per_prompt
             emits = itertools.batched((functools.partial(emit, choice) for choice in range(exchange.n)), stats.n)
             with contextlib.ExitStack() as cancels:
                 for own, its_emits in zip(exchange.requests, emits, strict=True):

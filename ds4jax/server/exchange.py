@@ -26,6 +26,7 @@ from ds4jax.server.settings import Settings
 
 type Frames = Iterable[Json | str]  # the data of server-sent events
 
+KEY_LENGTH = 24  # characters, of the random part of a reply's ids
 LEAST_LOGPROB = -9999.0  # JSON has no −∞
 # Other servers' fields that would change the answer, unless they are empty or 0.
 IGNORED = "grammar", "guided_grammar", "guided_regex", "guided_choice", "min_tokens", "bad_words", "mirostat"
@@ -56,7 +57,7 @@ class Exchange(abc.ABC):
     prompts: Sequence[str | Sequence[int]] = ()  # if there are several: each then has an equal share of the choices
 
     def __init__(self, body: Body, settings: Settings) -> None:
-        self.model, self.key, self.created = settings.model, secrets.token_hex(12), int(time.time())
+        self.model, self.key, self.created = settings.model, secrets.token_hex(KEY_LENGTH // 2), int(time.time())
         self.streamed = body.get("stream", bool, False)
         self.warnings = [f"{name} is ignored" for name in IGNORED if body.fields.get(name)]
         self.request = self.read(body, settings)
@@ -64,6 +65,7 @@ class Exchange(abc.ABC):
             names = frozenset(filter(self.streams_arguments, (tool["name"] for tool in self.request.tools)))
             self.request = dataclasses.replace(self.request, streamed_tools=names)
         self.requests = [dataclasses.replace(self.request, raw=raw) for raw in self.prompts] or [self.request]
+        self.choices_per_prompt = self.n // len(self.requests)
         self.prefill = Prefilling(0, 0, 0)
         self.parts: list[list[Part]] = [[] for _ in range(self.n)]
         self.finishes: dict[int, Finish] = {}

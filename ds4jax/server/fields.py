@@ -10,15 +10,8 @@ import msgspec
 
 from ds4jax.server.errors import ApiError
 
-VERBATIM = (
-    "schema",
-    "parameters",
-    "input_schema",
-    "input",
-    "arguments",
-    "action",
-    "operation",
-)  # an object there is the client's own data
+# An object in one of these is the client's own data.
+VERBATIM = ("schema", "parameters", "input_schema", "input", "arguments", "action", "operation")
 PLACE = re.compile(r" - at (?:`key` in )?`\$([\w.\[\]]*)`$")  # how msgspec's message ends
 
 

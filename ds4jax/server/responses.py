@@ -8,7 +8,7 @@ from ds4jax.chat.requests import Arguments, Call, ChatRequest, Output, Reasoning
 from ds4jax.server import options
 from ds4jax.server.builtin_tools import OPENAI
 from ds4jax.server.errors import ApiError, Json
-from ds4jax.server.exchange import Exchange, Frames, Part, draft_counts, token_logprobs
+from ds4jax.server.exchange import KEY_LENGTH, Exchange, Frames, Part, draft_counts, token_logprobs
 from ds4jax.server.fields import Body, FieldError, convert
 from ds4jax.server.response_input import ClientTool, Reference, freeform_input, read_items, read_tools
 from ds4jax.server.response_store import ResponseStore
@@ -21,7 +21,6 @@ ECHOED: Json = {
     "tool_choice": "auto",
     "previous_response_id": None,
 }  # and their defaults
-KEY_LENGTH = 24
 
 
 def _name_of(tool: Json, path: str) -> str:
@@ -74,7 +73,7 @@ class Responses(Exchange):
         )
 
     def _items(self, body: Body) -> list[Json]:
-        """The whole conversation's. A reference to an item that is gone stays as it is."""
+        """The whole conversation's. A reference to an item that is gone is left with no id."""
         key, earlier = body.get("previous_response_id", str), list[Json]()
         if key:
             if (found := self._store.items(key.removeprefix("resp_"), earlier=True)) is None:

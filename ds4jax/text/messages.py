@@ -18,9 +18,8 @@ TOOL_NAME = re.compile(r'[^"\x00-\x1f]{1,256}')  # Markup has it between quotes,
 # Claude Code's changes with each request, so that no prefix would ever match.
 BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*[\r\n]*")
 
-type Tool = Mapping[
-    str, Any
-]  # a name, and maybe a description and parameters; in a request, also `strict` or `deferred`
+# A name, and maybe a description and parameters; in a request, also `strict` or `deferred`.
+type Tool = Mapping[str, Any]
 
 
 class ToolCall(NamedTuple):

@@ -77,7 +77,8 @@ def enforceable(schema: Mapping[str, Any], *, loosely: bool) -> tuple[Schema, se
     root, loosened, probes = json.loads(to_json(schema)), set[str](), 0
     for own in _every(root):
         _simplify(own, root)
-        names = [*Expected(None, {"properties": own.get("properties")}).names, *items(own.get("required"))]
+        named = own["properties"] if isinstance(own.get("properties"), dict) else {}
+        names = [*named, *items(own.get("required"))]
         if names and own.get("additionalProperties") is False and isinstance(own.get("patternProperties"), dict):
             if (probes := probes + 1) > MAX_PROBES:
                 raise Ds4jaxError(f"the schema is too complex to enforce: over {MAX_PROBES} objects have patterns")

@@ -60,6 +60,7 @@ class Toolbox:
 class CallFormat(Protocol):
     marker: str  # the added token
     lead: str  # what `write` puts before the first marker
+    json_arguments: bool  # a call holds them as one JSON object, so its grammar takes the tool's whole schema
     plain_marker: str | None  # text that the model writes in its place
     raw_value: tuple[bytes, bytes] | None  # any text may follow the first, up to the second and a marker
 

@@ -109,7 +109,7 @@ class JsonParser:
 
 
 class JsonList:
-    marker, lead = MARKER, ""
+    marker, lead, json_arguments = MARKER, "", True
     plain_marker: str | None = PLAIN
     raw_value: tuple[bytes, bytes] | None = None
 

@@ -55,6 +55,7 @@ def properties(tool: Tool) -> Iterator[Property]:
 
 
 class TagFormat(abc.ABC):
+    json_arguments = False
     plain_marker: str | None = None
     unfinished: re.Pattern[str]  # what may still become a tag
     pads_values: bool  # with a newline at each end
