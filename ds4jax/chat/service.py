@@ -121,8 +121,9 @@ class Service:
         def check(ids: list[int], more: list[int]) -> None:
             _check_wanted(request)
             if len(ids) > most:
-                read = len(self._tokenizer.decode(ids, special=True))
-                raise TooLong(max(len(ids) + len(more), len(ids) * _characters(parts) // read), self.context)
+                plain = [token for token in ids if token not in self._tokenizer.added_ids]
+                estimate = len(plain) * _characters(parts) // max(1, len(self._tokenizer.decode(plain)))
+                raise TooLong(max(len(ids) + len(more), estimate), self.context)
 
         encoded = self._tokenizer.encode_with_places(parts, check)
         _check_size(parts)

@@ -87,11 +87,11 @@ def test_prompt_must_leave_room(deepseek):
 
 
 def test_hopeless_prompt_is_refused_after_little_tokenising(deepseek):
-    slices = itertools.count()  # it is asked once for each
-    request = ChatRequest([{"role": "user", "content": "x y " * 5_000_000}], is_abandoned=lambda: next(slices) > 6)
+    slices = itertools.count()  # it is asked once for each: three up to the user's marker, then two of text
+    request = ChatRequest([{"role": "user", "content": "x y " * 5_000_000}], is_abandoned=lambda: next(slices) > 4)
     with pytest.raises(TooLong) as refusal:
         deepseek.service.start(request, print)
-    assert refusal.value.prompt_tokens == pytest.approx(20_000_000, rel=0.01)
+    assert refusal.value.prompt_tokens == 20_000_000
     with pytest.raises(Ds4jaxError, match="characters"):
         deepseek.service.count_tokens(request)
 
