@@ -7,13 +7,13 @@ import argparse
 import collections
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 import ds4jax
-from benchmarks.tracing import launches
+from benchmarks.tracing import Launch, launches
 
 
 def report(title: str, run: Callable[[], jax.Array], repeats: int) -> None:
@@ -28,13 +28,18 @@ def report(title: str, run: Callable[[], jax.Array], repeats: int) -> None:
     host = (time.perf_counter() - start) / repeats
     last.block_until_ready()
     each = (time.perf_counter() - start) / repeats
-    found, groups = launches(run), collections.defaultdict(list)
-    for launch in found:
-        groups[re.sub(r"_mosaic_gpu_kernel.*|(?<=fusion)[_.0-9]+$", "", launch.name)[:48]].append(launch.seconds)
+    found = launches(run)
     print(
         f"{title}: first call {walls[0]:.1f} s, then {min(walls) * 1e3:.2f} ms alone, {each * 1e3:.2f} back to back "
         f"({host * 1e3:.2f} to queue); on the GPU, {sum(x.seconds for x in found) * 1e3:.2f} in {len(found)} launches"
     )
+    by_operation(found)
+
+
+def by_operation(found: Sequence[Launch]) -> None:
+    groups = collections.defaultdict(list)
+    for launch in found:
+        groups[re.sub(r"_mosaic_gpu_kernel.*|(?<=fusion)[_.0-9]+$", "", launch.name)[:48]].append(launch.seconds)
     for name, times in sorted(groups.items(), key=lambda item: -sum(item[1]))[:28]:
         print(f"  {name:48} {len(times):4} × {np.mean(times) * 1e6:7.1f} µs = {sum(times) * 1e3:6.2f} ms", flush=True)
 

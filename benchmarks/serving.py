@@ -1,6 +1,6 @@
 """What clients get from a running server: alone and together, plain, with log-probabilities, a schema or drafts.
 
-python -m benchmarks.serving URL [--clients 8] [--forced-acceptance 0.86] [--conversation 25000]
+python -m benchmarks.serving URL [--clients 8] [--forced-acceptance 0.86] [--conversation 25000] [--screenshot]
 
 Prompts are random words, so that each client has routes of its own. A rate leaves out the wait for the first token, and
 is the median of `--repeats` runs. With `--forced-acceptance`, further rows have each draft count as right with that
@@ -8,13 +8,18 @@ chance, whatever it is, while all the real work is done. The other rows then sho
 """
 
 import argparse
+import base64
+import io
 import json
 import random
+import statistics
 import string
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
+
+from PIL import Image, ImageDraw
 
 SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 300}
 WITH_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "list", "schema": SCHEMA}}}
@@ -81,6 +86,26 @@ def conversation(url: str, words: int) -> None:
         messages += [{"role": "assistant", "content": reply.text}, _turn(SHORT_WORDS)]
 
 
+def _screenshot() -> Fields:
+    """Of a screen full of text, which no earlier request has sent."""
+    image, png = Image.new("RGB", (1920, 1080), "white"), io.BytesIO()
+    ImageDraw.Draw(image).text((8, 8), "\n".join(_turn(80)["content"] for _ in range(56)), "black", font_size=15)
+    image.save(png, "PNG")
+    address = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": address}}]}
+
+
+def screenshot(url: str, repeats: int) -> None:
+    """Beside a text of about as many tokens."""
+    seen = [ask(url, [_screenshot()], {"max_tokens": 8}) for _ in range(repeats)]
+    tokens, words = seen[0].usage["prompt_tokens"], 1000
+    words = words * (tokens - 16) // ask(url, [_turn(words)], {"max_tokens": 8}).usage["prompt_tokens"]
+    read = [ask(url, [_turn(words)], {"max_tokens": 8}) for _ in range(repeats)]
+    for name, replies in ("a screenshot of 1920 × 1080", seen), ("text", read):
+        seconds = statistics.median(reply.wait_seconds for reply in replies)
+        print(f"{name}: {replies[0].usage['prompt_tokens']:,} tokens, the first of the answer in {seconds:.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("url")
@@ -88,7 +113,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512, help="in each answer")
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--forced-acceptance", type=float, metavar="CHANCE")
-    parser.add_argument("--conversation", type=int, default=0, metavar="WORDS", help="also time two turns of one")
+    parser.add_argument(
+        "--conversation", type=int, nargs="+", default=[], metavar="WORDS", help="also two turns of one"
+    )
+    parser.add_argument("--screenshot", action="store_true", help="also the wait that an image adds")
     args, plain = parser.parse_args(), dict[str, Any]()
     rows = {"plain": [plain], "log-probabilities": [WITH_LOGPROBS], "schema": [WITH_SCHEMA]}
     if args.clients > 1:
@@ -105,8 +133,10 @@ def main() -> None:
     try:
         for name, clients in rows.items():
             report(name, args.url, clients, args.tokens, args.repeats)
-        if args.conversation:
-            conversation(args.url, args.conversation)
+        if args.screenshot:
+            screenshot(args.url, args.repeats)
+        for words in args.conversation:
+            conversation(args.url, words)
     except OSError as error:
         parser.exit(1, f"error: {error}\n")
 

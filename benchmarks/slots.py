@@ -8,20 +8,24 @@ import numpy as np
 
 from converters import Ds4jaxError
 from ds4jax.experts.link import link_to
+from ds4jax.runtime.decode import Step
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.work import Decode, Prefill
 
 
 def prefill(runner: ModelRunner, tokens: Sequence[int], *, start: int = 0, slot: int = 0) -> None:
-    runner.execute(Prefill(slot, start, list(tokens), list(runner.chunks.cut(len(tokens)))))
+    cuts = list(runner.chunks.cut(len(tokens)))
+    runner.execute(Prefill(slot, start, list(tokens), cuts, brief=runner.chunks.count_brief(cuts, len(tokens))))
 
 
-def decode(runner: ModelRunner, count: int) -> list[list[int]]:
-    """The tokens of every slot, each of which has been given a `Start` with `count` remaining."""
+def decode(runner: ModelRunner, count: int, taken: list[Step] | None = None) -> list[list[int]]:
+    """The tokens of every slot, each of which has had a `Start` with `count` remaining. `taken` gains the steps."""
     slots, running = list(range(runner.slots)), True
     drawn: list[list[int]] = [[] for _ in slots]
     while (unfinished := min(map(len, drawn)) < count) or running:
         steps, rows, running = runner.execute(Decode(slots, last=not unfinished))
+        if taken is not None:
+            taken += steps
         for step, own in zip(steps, rows, strict=True):
             if step.fault.any():
                 raise Ds4jaxError("the logits are not finite")

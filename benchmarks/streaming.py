@@ -32,12 +32,13 @@ import psutil
 import ds4jax
 from benchmarks import slots
 from benchmarks.forced_routes import allow_forcing, force
-from benchmarks.throttles import limit_pinning, slow_disk, slow_link
+from benchmarks.throttles import alias_ram, limit_pinning, slow_disk, slow_link
 from ds4jax.experts.pool import Pool
 from ds4jax.memory.forecast import link_rate
 from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES, find_device
 from ds4jax.memory.pages import PAGE_TOKENS
 from ds4jax.options import DraftOptions, LoadOptions, SamplingParams
+from ds4jax.runtime.decode import Step
 from ds4jax.runtime.opening import gpu_limits
 from ds4jax.runtime.pipeline import Pipeline
 from ds4jax.runtime.runner import ModelRunner
@@ -81,30 +82,35 @@ def decode(
     runner.execute(
         Start(0, [*tokens, seed % engine.tokenizer.size], [], steps, RANDOM, seed, forced_acceptance=acceptance)
     )
-    figures = timed(engine, steps, lambda: slots.decode(runner, steps))
+    taken = list[Step]()
+    figures = timed(engine, steps, lambda: slots.decode(runner, steps, taken))
     runner.execute(Write(*tail, saved))
-    return figures
+    return figures | {"steps": len(taken)}
 
 
 def hit_rate(figure: Figures) -> float:
     return figure["from_pool"] / (figure["from_pool"] + figure["from_ram"] + figure["from_disk"])
 
 
+def runner_for(engine: ds4jax.Engine, args: argparse.Namespace) -> ModelRunner:
+    return warm_runner(engine, [args.prompt, *args.turns], args.mtp and DraftOptions(spec_min_p=0))
+
+
 def measure(engine: ds4jax.Engine, args: argparse.Namespace, hit_rates: Sequence[float]) -> Figures:
-    """Decode follows the prompt and the turns. With drafts, it follows no prompt."""
+    """Decode follows the prompt and the turns."""
     rng = np.random.default_rng(0)
 
     def prefill(count: int) -> Figures:
-        return timed(engine, count, lambda: session.prefill(rng.integers(0, engine.tokenizer.size, count)))
+        start, more = len(tokens), rng.integers(0, engine.tokenizer.size, count).tolist()
+        tokens.extend(more)
+        return timed(engine, count, lambda: slots.prefill(runner, more, start=start))
 
     def decoded(steps: int) -> Figures:
-        tokens = [0] if args.mtp else session.tokens
-        return decode(drafting or runner, engine, tokens, int(rng.integers(2**31)), steps, args.forced_acceptance)
+        return decode(runner, engine, tokens, int(rng.integers(2**31)), steps, args.forced_acceptance)
 
     for _ in range(2):  # the first round records the command buffers
-        session = ds4jax.Session(runner := warm_runner(engine, [args.prompt, *TURNS]))
-        figures = {f"prefill {count}": prefill(count) for count in (args.prompt, *TURNS)}
-    drafting = args.mtp and warm_runner(engine, [], DraftOptions(spec_min_p=0))
+        runner, tokens = runner_for(engine, args), list[int]()
+        figures = {f"prefill {count}": prefill(count) for count in (args.prompt, *args.turns)}
     figures["decode"] = [decoded(steps) for steps in (WARM_STEPS, STEPS)][-1]
     for rate in hit_rates:
         cold_share, disk_share = 1 - rate, None if args.from_disk is None else min(1, args.from_disk / (1 - rate))
@@ -114,7 +120,7 @@ def measure(engine: ds4jax.Engine, args: argparse.Namespace, hit_rates: Sequence
             cold_share = min(1, cold_share * (1 - rate) / max(misses, 1e-3))
         force(engine, 1 - cold_share, disk_share=disk_share, groups=args.hot_groups)
         figures[f"decode {rate:.0%}"] = [decoded(steps) for steps in (WARM_STEPS, STEPS)][-1]
-        figures[f"prefill {TURNS[0]}, as {rate:.0%}"] = prefill(TURNS[0])
+        figures[f"prefill {args.turns[0]}, as {rate:.0%}"] = prefill(args.turns[0])
     return figures
 
 
@@ -194,6 +200,8 @@ def memory(engine: ds4jax.Engine) -> Figures:
 
 def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambda _: None) -> Figures:
     """`ready` is called between compiling and measuring."""
+    if args.alias_ram:
+        alias_ram(args.alias_ram)
     if args.pinned:
         limit_pinning(args.pinned)
     if args.link_rate:
@@ -206,6 +214,7 @@ def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambd
         prefill_chunk=args.prefill,
         pool_workers=args.pool_workers,
         mtp=args.mtp,
+        mtp_vocab=args.mtp_vocab,
         device="cuda",
         streaming=True,
         gpu_memory=args.gpu_memory,
@@ -216,8 +225,10 @@ def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambd
     hit_rates = args.hits if args.gpu_memory != "auto" and not (args.fingerprint or args.disk) else ()
     if hit_rates:
         allow_forcing(engine)
-    prompts = [PROMPT, TURNS[0]] if args.fingerprint else [DISK_TOKENS] if args.disk else [args.prompt, *TURNS]
-    warm_runner(engine, prompts)
+    if args.fingerprint or args.disk:
+        warm_runner(engine, [DISK_TOKENS] if args.disk else [PROMPT, TURNS[0]])
+    else:
+        runner_for(engine, args)
     while any(pool.pager and pool.pager.host.empty for pool in engine.pools):
         time.sleep(0.1)
     if args.disk_rate:
@@ -244,6 +255,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("model", type=Path)
     parser.add_argument("--gpu-memory", default="auto")
     parser.add_argument("--host-cache", default="auto")
+    parser.add_argument("--alias-ram", type=int, metavar="LAYERS", help="RAM stores only these; the rest share them")
     parser.add_argument("--pinned", metavar="SIZE", help="the driver pins no more than this")
     parser.add_argument("--disk-rate", type=float, metavar="GB/S", help="reads of experts take turns, at this rate")
     parser.add_argument("--link-rate", type=float, metavar="GB/S", help="likewise, for copies to the GPU")
@@ -252,8 +264,10 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--from-disk", type=float, metavar="SHARE", help="forced with those; RAM serves the rest")
     parser.add_argument("--hot-groups", type=int, default=1, help="3 makes Qwen's drafts share experts as published")
     parser.add_argument("--mtp", type=Path, help="decode with this draft head")
+    parser.add_argument("--mtp-vocab", type=int)
     parser.add_argument("--forced-acceptance", type=float, metavar="P")
     parser.add_argument("--prompt", type=int, default=PROMPT, metavar="TOKENS")
+    parser.add_argument("--turns", type=int, nargs="+", default=TURNS, metavar="TOKENS", help="which follow it")
     parser.add_argument("--prefill", default="auto")
     parser.add_argument("--disk", action="store_true")
     parser.add_argument("--fingerprint", action="store_true", help="hash some logits, in place of timing")

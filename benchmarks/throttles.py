@@ -1,7 +1,9 @@
-"""Making this machine behave like a lesser one."""
+"""Making this machine behave like a lesser one, or one with more RAM."""
 
+import collections
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,8 +14,11 @@ from jax.experimental import pallas as pl
 
 from converters import Ds4jaxError
 from ds4jax.checks import limit_bytes
-from ds4jax.experts import pool
+from ds4jax.experts import loading, pool
+from ds4jax.experts.host import Deliver, HostCache
 from ds4jax.experts.link import CudaLink
+from ds4jax.experts.slots import Key
+from ds4jax.memory import machine
 from pallas_kernels import simt
 from pallas_kernels.paging.directory import Landed
 from pallas_kernels.simt import lowering
@@ -95,3 +100,37 @@ def limit_pinning(size: str) -> None:
         register(link, memory)
 
     CudaLink.register = limited  # type: ignore[method-assign, assignment]
+
+
+def alias_ram(layers: int) -> None:
+    """Before loading a model that was made with `--alias 1`. RAM seems to hold every expert, but each pool stores only
+    so many layers of them, and the other layers have the same addresses.
+    """
+
+    class AliasedCache(HostCache):
+        def __init__(self, files: Any, record_words: int, slots: int, *operands: Any, **options: Any) -> None:
+            stored = min(slots, layers * files.config["expert_count"])
+            super().__init__(files, record_words, stored, *operands, **options)
+            self._aliases, self._stored = slots - stored, dict[int, int]()  # for a layer, the one that is stored
+
+        @property
+        def pinned(self) -> int:
+            return super().pinned + self._aliases
+
+        def fetch(self, keys: Sequence[Key], deliver: Deliver, **manner: Any) -> None:
+            aliases = collections.defaultdict[Key, list[Key]](list)
+            for layer, expert in keys:
+                if layer not in self._stored:
+                    self._stored[layer] = [*self._stored, layer][len(self._stored) % layers]
+                aliases[self._stored[layer], expert].append((layer, expert))
+
+            def deliver_all(stored: Key, record: np.ndarray, from_disk: bool) -> None:
+                for key in aliases[stored]:
+                    if from_disk:
+                        self.publish(key, (record.ctypes.data - self.memory.ctypes.data) // self.memory.strides[0])
+                    deliver(key, record, from_disk)
+
+            super().fetch(list(aliases), deliver_all, **manner)
+
+    vars(loading).update(HostCache=AliasedCache)
+    vars(machine).update(free_host_bytes=lambda: 1 << 40)

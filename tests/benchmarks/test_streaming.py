@@ -28,9 +28,9 @@ def engine(tmp_path_factory):
 
 
 def test_forced_routes_reach_the_hit_rate_and_can_keep_off_the_disk(engine, monkeypatch):
-    for name, value in {"TURNS": (16,), "WARM_STEPS": 24, "STEPS": 64}.items():
+    for name, value in {"WARM_STEPS": 24, "STEPS": 64}.items():
         monkeypatch.setattr(streaming, name, value)
-    args = streaming.parser().parse_args(["model", "--prompt", "32", "--from-disk", "0"])
+    args = streaming.parser().parse_args(["model", "--prompt", "32", "--turns", "16", "--from-disk", "0"])
     figures = streaming.measure(engine, args, [0.7])
     assert streaming.hit_rate(figures["decode"]) < 0.5 and figures["decode"]["from_disk"]
     assert streaming.hit_rate(figures["decode 70%"]) == pytest.approx(0.7, abs=0.1)

@@ -1,5 +1,6 @@
 """Gradients, against those that tests/reference/make_gradients.py took from `transformers`."""
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -9,7 +10,9 @@ import pytest
 from flax import nnx
 
 import ds4jax
+from benchmarks.synthetic import QWEN_SHAPES, SHAPES, V41_SHAPES, write_model
 from ds4jax.models.lora import Lora, lora_of, matrix_shapes, with_lora
+from tests.kernel_cases import ON_GPU
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 
@@ -18,9 +21,9 @@ def error(got, want):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
 
 
-def compare(engine, want):
+def gradients(engine, tokens):
     """With `a` as the script's cosines and `b` as 0, the gradient of `b` is what the script kept of the matrix's."""
-    shapes, tokens = matrix_shapes(engine.model), want["tokens"]
+    shapes = matrix_shapes(engine.model)
     factors = {n: (np.cos(np.arange(c, dtype="f"))[:, None], np.zeros((1, r), "f")) for n, (r, c) in shapes.items()}
 
     @jax.jit
@@ -38,7 +41,11 @@ def compare(engine, want):
         return got | {"loss": value, "embeddings": of_embeddings[0, ::10]}, others
 
     nudge = np.zeros((*tokens.shape, shapes["token_embd"][1]), np.float32)
-    got, others = jax.device_get(differentiate(engine.model, engine.pools, nudge))
+    return jax.device_get(differentiate(engine.model, engine.pools, nudge))
+
+
+def compare(engine, want):
+    got, others = gradients(engine, want["tokens"])
     assert got.keys() == want.keys() - {"transformers", "tokens", "norms"}
     norms = zip(sorted(map(np.linalg.norm, others)), want["norms"], strict=True)
     return {name: error(got[name], want[name]) for name in got} | {"norms": max(error(*pair) for pair in norms)}
@@ -52,3 +59,23 @@ def test_the_gradient_of_every_dense_tensor_matches_transformers(request, name):
     print(f"the largest error is {max(errors.values()):.2g}, for {max(errors, key=errors.get)}")
     # Both are float32, and their logits differ by about 1e-5. What only selects has a gradient of exactly 0.
     assert {name: value for name, value in errors.items() if not value < 2e-4} == {}
+
+
+ON_KERNELS = {
+    "deepseek": dataclasses.replace(SHAPES["tiny"], layers=2, hash_layers=1, lead_ratio=4, window=16, index_top_k=8),
+    "v4.1": dataclasses.replace(V41_SHAPES["tiny"], heads=8),
+    "qwen": dataclasses.replace(QWEN_SHAPES["tiny"], layers=2, interval=2),
+}
+
+
+@pytest.mark.skipif(not ON_GPU, reason="a whole model is too slow to interpret")
+@pytest.mark.parametrize("name", ON_KERNELS)
+def test_the_kernels_gradients_are_near_the_references_and_streaming_keeps_them(tmp_path, name):
+    path = write_model(tmp_path / "model.gguf", ON_KERNELS[name], 1, None, 2)[0]
+    tokens, ways = np.random.default_rng(0).integers(3, 320, (1, 96)), [{"dtype": "float32"}, {}, {"expert_cache": 12}]
+    want, got, streamed = (gradients(ds4jax.load(path, context=128, **way), tokens)[0] for way in ways)
+    errors, moved = ([error(one[name], other[name]) for name in want] for one, other in [(got, want), (streamed, got)])
+
+    print(f"{name}: median {np.median(errors):.3f}, worst {max(errors):.3f}; streaming moves them by {max(moved):.2g}")
+    # Bfloat16 moves logits by 2%, and now and then it changes a route or a selection.
+    assert np.median(errors) < 0.1 and max(errors) < 0.3 and max(moved) < 0.02
