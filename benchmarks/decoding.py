@@ -2,12 +2,14 @@
 
 python -m benchmarks.decoding MODEL [--mtp FILE --forced-acceptance 0.7] [--lora-rank 16] [--profile]
 
-It starts 2,048 tokens into a blank context, and samples at random, so that routes do not repeat.
+It starts 2,048 tokens into a blank context, and samples at random, so that routes do not repeat. Rates leave out
+the first step, as a client's do.
 """
 
 import argparse
 import contextlib
 import json
+import statistics
 from collections.abc import Callable
 
 import ds4jax
@@ -17,7 +19,7 @@ from benchmarks.tracing import launches
 from ds4jax.options import DraftOptions
 from ds4jax.runtime.runner import ModelRunner
 
-START, TOKENS, REPEATS, PROFILED_TOKENS = 2048, 256, 3, 16
+START, TOKENS, REPEATS, PROFILED_TOKENS = 2048, 256, 3, 8  # the profiler sees only a loop's first two turns, at most
 
 
 def run(
@@ -32,11 +34,12 @@ def run(
             return streaming.decode(runner, engine, [0] * START, seed, tokens, acceptance)
 
         with timing():
-            runs = sorted(map(decode, range(REPEATS)), key=lambda run: run["seconds"])
-            own = runs[REPEATS // 2]
-            figures[name] = {"tokens/s": TOKENS / own["seconds"], "tokens a step": TOKENS / own["steps"]}
+            runs = list(map(decode, range(REPEATS)))
+            seconds = statistics.median(run["step_seconds"] for run in runs)
+            tokens = REPEATS * TOKENS / sum(run["steps"] for run in runs)
+            figures[name] = {"tokens/s": tokens / seconds, "ms a step": 1e3 * seconds, "tokens a step": tokens}
             if args.profile:
-                print(f"{name}: {figures[name]}; the launches of {PROFILED_TOKENS} tokens:")
+                print(f"{name}: {figures[name]}")
                 by_operation(launches(lambda: decode(0, PROFILED_TOKENS)))
 
     measure("plain", streaming.warm_runner(engine, []))

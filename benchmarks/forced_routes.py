@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int32
 
 import ds4jax
 from benchmarks.slots import overwrite
-from ds4jax.experts.pool import Pool
+from ds4jax.experts.pool import Layer, Pool
 
 
 @jax.tree_util.register_dataclass
@@ -22,16 +22,16 @@ from ds4jax.experts.pool import Pool
 class ForcedPool(Pool):
     table: Int32[Array, "rows experts"] | None = None  # a cold expert; or −1 − g, for the group g of hot ones
 
-    def _redirected(self, layer: Array, chosen: Int32[Array, "tokens active"]) -> Int32[Array, "tokens active"]:
+    def _redirected(self, layer: Layer, chosen: Int32[Array, "tokens active"]) -> Int32[Array, "tokens active"]:
         """Each of a token's choices has its own expert in a hot group, so that no two of them meet there."""
         assert self.table is not None
-        target, active = self.table[self._row(layer), chosen], chosen.shape[1]
+        target, active = self.table[self.row(layer), chosen], chosen.shape[1]
         return jnp.where(chosen < 0, -1, jnp.where(target < 0, (-1 - target) * active + jnp.arange(active), target))
 
-    def prefetch(self, layer: Array, guess: Int32[Array, "tokens active"]) -> Pool:
+    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"]) -> Pool:
         return super().prefetch(layer, self._redirected(layer, guess))
 
-    def run(self, layer: Array, x: Float[Array, "tokens embed"], chosen: Array, limit: float) -> tuple[Pool, Array]:
+    def run(self, layer: Layer, x: Float[Array, "tokens embed"], chosen: Array, limit: float) -> tuple[Pool, Array]:
         return super().run(layer, x, self._redirected(layer, chosen), limit)
 
 

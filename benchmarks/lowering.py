@@ -59,7 +59,7 @@ def _pools(files: ModelFiles) -> dict[ExpertLayout, Pool]:
     for layout in dict.fromkeys(files.expert_layouts):
         layers = tuple(layer for layer, own in enumerate(files.expert_layouts) if own == layout)
         words: Any = jax.ShapeDtypeStruct((len(layers) * experts, layout.record_words), jnp.int32)
-        pools[layout] = Pool(words, layout, layers, experts, "gpu")
+        pools[layout] = Pool(words, (layout,) * len(layers), layers, experts, "gpu")
     return pools
 
 
@@ -81,7 +81,8 @@ def _lower_draft(files: ModelFiles, main: Model, compute: Compute, context: int)
     head = jax.eval_shape(lambda main: DRAFT_HEADS[kind](files.config, weights, compute, main), main)
     footprint, one = ARCHITECTURES[kind].footprint(files.config, compute, 1, context), jnp.zeros(1, jnp.int32)
     carry, batch = steps.carry_shapes(footprint.carry, (1, 1)), Batch(one[None], one, one)
-    return _lower(steps.run_block, head, *_pools(files).values(), footprint.state[0], carry, batch, one[0])
+    (pool,) = _pools(files).values()
+    return _lower(steps.run_block, head, pool, footprint.state[0], carry, batch, pool.layer(0))
 
 
 def lowered(
@@ -111,7 +112,7 @@ def lowered(
         carry, batch = steps.carry_shapes(footprint.carry, (1, size)), Batch(jnp.zeros((1, size), jnp.int32), one, one)
         for (layout, *_), layer in kinds.items():
             cache = steps.cache_of(footprint.state, layer, owners[layer])
-            operands = model.blocks[layer], pools[layout], cache, carry, batch, one[0]
+            operands = model.blocks[layer], pools[layout], cache, carry, batch, pools[layout].layer(layer)
             yield f"prefill of {size}, layer {layer}", _lower(steps.run_block, *operands)
 
 

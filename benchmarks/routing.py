@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Int32
 
 import ds4jax
-from ds4jax.experts.pool import Pool
+from ds4jax.experts.pool import Layer, Pool
 from ds4jax.experts.slots import Key, Slots
 from ds4jax.models.base import Batch, LayerCache, Routes
 from ds4jax.options import DEFAULT_MODEL
@@ -37,7 +37,7 @@ def record(engine: ds4jax.Engine, tokens: Sequence[int]) -> Int32[np.ndarray, "t
     (pool,), chunk = engine.pools, Batch(jnp.array([tokens]), jnp.array([0]), jnp.array([len(tokens)]))
 
     @jax.jit
-    def run(block: Any, pool: Pool, layer: jax.Array, hidden: jax.Array, state: LayerCache) -> tuple:
+    def run(block: Any, pool: Pool, layer: Layer, hidden: jax.Array, state: LayerCache) -> tuple:
         chosen = []
 
         def experts(x: jax.Array, routes: Routes, limit: float) -> jax.Array:
@@ -48,7 +48,7 @@ def record(engine: ds4jax.Engine, tokens: Sequence[int]) -> Int32[np.ndarray, "t
 
     hidden, routes = engine.model.embed(chunk), []
     for layer, (block, state) in enumerate(zip(engine.model.blocks, engine.new_state().layers, strict=True)):
-        hidden, chosen = run(block, pool, layer, hidden, state)
+        hidden, chosen = run(block, pool, pool.layer(layer), hidden, state)
         routes.append(chosen)
     return np.stack(routes, axis=1)
 

@@ -1,5 +1,6 @@
 """Driving a `ModelRunner` by hand, for a benchmark that needs the state between its steps."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 
 from converters import Ds4jaxError
 from ds4jax.experts.link import link_to
-from ds4jax.runtime.decode import Step
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.work import Decode, Prefill
 
@@ -18,16 +18,21 @@ def prefill(runner: ModelRunner, tokens: Sequence[int], *, start: int = 0, slot:
     runner.execute(Prefill(slot, start, list(tokens), cuts, brief=runner.chunks.count_brief(cuts, len(tokens))))
 
 
-def decode(runner: ModelRunner, count: int, taken: list[Step] | None = None) -> list[list[int]]:
-    """The tokens of every slot, each of which has had a `Start` with `count` remaining. `taken` gains the steps."""
+def decode(runner: ModelRunner, count: int, taken: list[float] | None = None) -> list[list[int]]:
+    """The tokens of every slot, each of which has had a `Start` with `count` remaining.
+
+    `taken` gains the time at which each step was reported.
+    """
     slots, running = list(range(runner.slots)), True
     drawn: list[list[int]] = [[] for _ in slots]
     while (unfinished := min(map(len, drawn)) < count) or running:
         steps, rows, running = runner.execute(Decode(slots, last=not unfinished))
         if taken is not None:
-            taken += steps
+            taken += [time.perf_counter()] * len(steps)
         for step, own in zip(steps, rows, strict=True):
             if step.fault.any():
+                if running:
+                    runner.execute(Decode(slots, last=True))  # which raises the cause, if it is known
                 raise Ds4jaxError("the logits are not finite")
             for slot, row in own.items():
                 drawn[slot] += step.tokens[row, : step.length[row]].tolist()

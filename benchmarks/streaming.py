@@ -38,7 +38,6 @@ from ds4jax.memory.forecast import link_rate
 from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES, find_device
 from ds4jax.memory.pages import PAGE_TOKENS
 from ds4jax.options import DraftOptions, LoadOptions, SamplingParams
-from ds4jax.runtime.decode import Step
 from ds4jax.runtime.opening import gpu_limits
 from ds4jax.runtime.pipeline import Pipeline
 from ds4jax.runtime.runner import ModelRunner
@@ -48,7 +47,8 @@ from ds4jax.runtime.work import Read, Start, Write
 PROMPT, TURNS, WARM_STEPS, STEPS = 8192, (16, 256), 32, 128
 HIT_RATES = (0.5, 0.8, 0.95)
 DISK_TOKENS = 3
-RANDOM = SamplingParams(temperature=100, min_p=0)  # so that unforced routes do not repeat
+# So that unforced routes do not repeat. A drafter draws with the same noise, so when that is hot it is always right.
+HOT, PLAIN = SamplingParams(temperature=100, min_p=0), SamplingParams(min_p=0)
 
 Figures = dict[str, Any]
 
@@ -78,14 +78,14 @@ def decode(
 ) -> Figures:
     """After these tokens, to which the state is then taken back."""
     tail = 0, len(tokens) // PAGE_TOKENS, len(tokens)
-    saved = runner.execute(Read(*tail))
+    saved, sampling = runner.execute(Read(*tail)), PLAIN if engine.loaded.head else HOT
     runner.execute(
-        Start(0, [*tokens, seed % engine.tokenizer.size], [], steps, RANDOM, seed, forced_acceptance=acceptance)
+        Start(0, [*tokens, seed % engine.tokenizer.size], [], steps, sampling, seed, forced_acceptance=acceptance)
     )
-    taken = list[Step]()
+    taken = list[float]()
     figures = timed(engine, steps, lambda: slots.decode(runner, steps, taken))
     runner.execute(Write(*tail, saved))
-    return figures | {"steps": len(taken)}
+    return figures | {"steps": len(taken), "step_seconds": (taken[-1] - taken[0]) / max(1, len(taken) - 1)}
 
 
 def hit_rate(figure: Figures) -> float:
@@ -149,7 +149,7 @@ def measure_disk(engine: ds4jax.Engine, path: Path) -> Figures:
         "cold decode": lambda: decode(runner, engine, session.tokens, 0, DISK_TOKENS),
     }
     os.sync()
-    figures, rate = {}, functools.partial(disk_rate, path, engine.pools[0].layout.record_bytes, rng)
+    figures, rate = {}, functools.partial(disk_rate, path, engine.pools[0].slot_bytes, rng)
     rates = [rate()]
     for name, run in runs.items():
         with path.open("rb") as file:
@@ -175,7 +175,7 @@ def as_resident(engine: ds4jax.Engine) -> ds4jax.Engine:
     for pool in engine.pools:
         assert pool.pager
         pool.pager.copy(pool.words.unsafe_buffer_pointer(), {key: key for key in range(len(pool.words))}, passing=True)
-        pools.append(Pool(pool.words, pool.layout, pool.layers, pool.experts, pool.backend))
+        pools.append(Pool(pool.words, pool.layouts, pool.layers, pool.experts, pool.backend))
     loaded, plan = engine.loaded, dataclasses.replace(engine.loaded.plan, streaming=False)
     carry, manner = loaded.pipeline.stages[0].carry, {"prefetch": False, "check": False}
     stage = Stage(

@@ -39,13 +39,13 @@ def slow_disk(files: Any, bytes_per_second: float) -> None:
     files.read_expert = slowly
 
 
-def delayed(words: Array, nanoseconds: Array) -> Array:
-    """The same words, at most a few hundred, once a block of the GPU has waited for so long."""
+def delayed(words: Array, nanoseconds: Array, *after: Array) -> Array:
+    """The same words, at most a few hundred, once a block of the GPU has waited for so long after those arrays."""
     text = "{.reg .b64 now, end; .reg .pred p; mov.u64 now, %globaltimer; cvt.u64.u32 end, $0; add.u64 end, end, now; "
     text += "again: mov.u64 now, %globaltimer; setp.lt.u64 p, now, end; @p bra again;}"
 
     @simt.kernel("delayed", blocks=1, out=jax.ShapeDtypeStruct((1, words.size), jnp.int32))
-    def kernel(_: Array, words_gmem: jax.Ref, time_gmem: jax.Ref, out_gmem: jax.Ref) -> None:
+    def kernel(_: Array, words_gmem: jax.Ref, time_gmem: jax.Ref, *refs: jax.Ref) -> None:
         @pl.when(time_gmem[0] > 0)
         def wait() -> None:
             spans = [simt.full((), time_gmem[0]).value]
@@ -53,9 +53,9 @@ def delayed(words: Array, nanoseconds: Array) -> Array:
 
         index = simt.thread().id + np.arange(0, words.size, simt.THREADS)
         own = simt.load(words_gmem, 0, simt.minimum(index, words.size - 1))
-        simt.store(out_gmem, 0, index, own, mask=index < words.size)
+        simt.store(refs[-1], 0, index, own, mask=index < words.size)
 
-    return kernel(words.reshape(1, -1), nanoseconds.astype(jnp.int32).reshape(1)).reshape(words.shape)
+    return kernel(words.reshape(1, -1), nanoseconds.astype(jnp.int32).reshape(1), *after).reshape(words.shape)
 
 
 def slow_link(bytes_per_second: float, real_bytes_per_second: float) -> None:
@@ -70,7 +70,9 @@ def slow_link(bytes_per_second: float, real_bytes_per_second: float) -> None:
     ) -> Any:
         crosses = (jnp.arange(1, len(moves)) <= moves[0, 0]) & sources[1:].any(1)
         crosses &= moves[1:, 0] != (landed.key if landed else -1)
-        return fetch(words, tally, moves, delayed(sources, crosses.sum() * (added * words.shape[1])), landed, **options)
+        after = [landed.words] if landed else []  # a guess has the link until it has landed
+        sources = delayed(sources, crosses.sum() * (added * words.shape[1]), *after)
+        return fetch(words, tally, moves, sources, landed, **options)
 
     def fetch_ahead_slowly(key: Array, address: Array, **options: Any) -> Landed:
         return fetch_ahead(key, delayed(address, (key >= 0) * (added * options["record_words"])), **options)

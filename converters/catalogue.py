@@ -20,7 +20,7 @@ class Family(NamedTuple):
     layers: int
     experts: int  # in a layer
     active: int  # of those, for a token
-    layouts: int  # sizes of expert, each of which has a pool
+    pools: tuple[float, ...]  # when its experts stream: the size of each one's slots, over that of the mean expert
     active_weights: int  # that prefill multiplies a token by
     embedding_share: float  # of the dense bytes
     padding: float  # an expert's size in memory, over its size in the file
@@ -47,19 +47,19 @@ class Entry(NamedTuple):
 
 
 FLASH = Family(
-    "deepseek-v4-flash", "Q2", "deepseek4", layers=43, experts=256, active=6, layouts=1,
+    "deepseek-v4-flash", "Q2", "deepseek4", layers=43, experts=256, active=6, pools=(1,),
     active_weights=12_740_000_000, embedding_share=0.12, padding=1, state_bytes=(20_570_000, 6880),
     scratch_bytes=278_528,
     drafter=Drafter("antirez/deepseek-v4-gguf:DeepSeek-V4-Flash-DSpark-support-0731.gguf", 5_989_114_272),
 )  # fmt: skip
 V41 = Family(
-    "deepseek-v4.1-flash", "Q2", "deepseek41", layers=40, experts=384, active=6, layouts=1,
+    "deepseek-v4.1-flash", "Q2", "deepseek41", layers=40, experts=384, active=6, pools=(1,),
     active_weights=15_469_000_000, embedding_share=0.132, padding=1.0099, state_bytes=(5_669_000, 3200),
     scratch_bytes=447_488,
     drafter=Drafter("unsloth/DeepSeek-V4.1-Flash-1017-GGUF:dspark-DeepSeek-V4.1-Flash-1017-Q8_0.gguf", 7_978_000_000),
 )  # fmt: skip
 QWEN = Family(
-    "qwen3.8-flash-next", "IQ3_XXS", "qwen4exp", layers=48, experts=512, active=10, layouts=10,
+    "qwen3.8-flash-next", "IQ3_XXS", "qwen4exp", layers=48, experts=512, active=10, pools=(0.85, 1.03, 1.24),
     active_weights=6_036_000_000, embedding_share=0.07, padding=1.023, state_bytes=(142_800_000, 25_344),
     scratch_bytes=212_480,
     drafter=Drafter("unsloth/Qwen3.8-Flash-Next-GGUF:MTP/mtp-Qwen3.8-Flash-Next-shared-Q8_0.gguf", 2_786_568_256, True),

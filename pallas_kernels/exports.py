@@ -6,6 +6,7 @@ a SHA-256 of the rest, a line that describes the results, and the module. One th
 
 import ast
 import contextlib
+import contextvars
 import dataclasses
 import hashlib
 import os
@@ -33,6 +34,9 @@ _SETTINGS = (
 _SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 
 type Lowered = tuple[Exported, Any]  # a function of leaves, and the tree of its results
+
+# Is given each function that no earlier start has lowered.
+on_new = contextvars.ContextVar[Callable[[Exported], object]]("on_new", default=lambda _: None)
 
 
 def _export(function: Callable[..., Any], shapes: list[jax.ShapeDtypeStruct]) -> Lowered:
@@ -105,4 +109,5 @@ def lowered(function: Callable[..., Any], shapes: list[jax.ShapeDtypeStruct], na
         return _read(path, shapes)
     with contextlib.suppress(OSError):
         _write(path, *result)
+    on_new.get()(result[0])
     return result

@@ -41,8 +41,8 @@ def _device_rows(plan: Plan) -> dict[str, int]:
 
 def memory_lines(plan: Plan, *, gpu: bool) -> Iterator[str]:
     plans, in_ram = [stage.plan for stage in plan.stages] or [plan], sum(pool.host_slots for pool in plan.pools)
-    cache_bytes = sum(pool.host_slots * pool.layout.record_bytes for pool in plan.pools)
-    drafts_bytes = sum(pool.host_slots * pool.layout.record_bytes for pool in plan.draft_pools)
+    cache_bytes = sum(pool.host_slots * pool.slot_bytes for pool in plan.pools)
+    drafts_bytes = sum(pool.host_slots * pool.slot_bytes for pool in plan.draft_pools)
     host = {f"cache of {in_ram:,} experts": cache_bytes, "cache of the drafter's experts": drafts_bytes}
     host["read buffers"] = plan.host_bytes - cache_bytes - drafts_bytes
     host["the context's keys and values"] = plan.kv_ram_bytes

@@ -23,6 +23,7 @@ from ds4jax.runtime.adapters import MANIFEST, Saved, Training, claim, open_adapt
 from ds4jax.runtime.edits import read_edits
 from ds4jax.runtime.loading import load_model
 from ds4jax.runtime.opening import planned
+from ds4jax.runtime.programs import options_everywhere
 from ds4jax.text import Tokenizer, chat_format
 from ds4jax.tuning.chats import Chats, Example, examples_of, read_chats
 
@@ -116,5 +117,5 @@ def tune(
     with checking_flags():
         folder = file_path("--out", out)
     chats = read_chats(data)
-    with claim(folder):
+    with claim(folder), options_everywhere():
         _tune(model, chats, folder, options, loading)

@@ -23,7 +23,7 @@ Publish = Callable[[Key, int | None], None]  # (key, its slot, or None once it h
 
 
 class HostCache:
-    """Records of one size. Empty slots are given out in order, so those that could be pinned go first."""
+    """Slots of one size. Empty ones are given out in order, so those that could be pinned go first."""
 
     def __init__(
         self, files: ModelFiles, record_words: int, slots: int, link: Link, *, half_life: float, direct: bool
@@ -88,7 +88,8 @@ class HostCache:
         return self._slots.claim(lambda evicted: self.publish(evicted, None))
 
     def _read(self, key: Key, slot: int) -> Future[None]:
-        return self.readers.submit(self._files.read_expert, *key, self._record(slot), direct=self._direct)
+        record = self.memory[slot, : self._files.expert_layouts[key[0]].record_words]
+        return self.readers.submit(self._files.read_expert, *key, record, direct=self._direct)
 
     def _record(self, slot: int) -> np.ndarray:
         return self.memory[slot, : self.record_words]

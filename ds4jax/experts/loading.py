@@ -1,6 +1,7 @@
 """Making pools, and filling them and the RAM behind them."""
 
 import dataclasses
+import statistics
 import timeit
 import warnings
 from collections.abc import Sequence
@@ -28,11 +29,19 @@ TIMED_UPLOADS = 8
 
 
 class PoolPlan(NamedTuple):
-    layout: ExpertLayout
+    layouts: tuple[ExpertLayout, ...]  # of each layer
     layers: tuple[int, ...]
     experts: int  # in each layer
     slots: int
     host_slots: int
+
+    @property
+    def slot_words(self) -> int:
+        return max(layout.record_words for layout in self.layouts)
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.slot_words
 
     @property
     def keys(self) -> int:
@@ -40,7 +49,7 @@ class PoolPlan(NamedTuple):
 
     @property
     def expert_bytes(self) -> int:
-        return self.keys * self.layout.record_bytes
+        return self.keys * self.slot_bytes
 
     @property
     def blank_profile(self) -> Profile:
@@ -48,7 +57,7 @@ class PoolPlan(NamedTuple):
 
     @property
     def host_bytes(self) -> int:
-        return (self.host_slots + READS_IN_FLIGHT + ROUND) * 4 * stride_words(self.layout.record_words)
+        return (self.host_slots + READS_IN_FLIGHT + ROUND) * 4 * stride_words(self.slot_words)
 
     def warm_keys(self, profile: Profile) -> np.ndarray:
         """The most used experts of a profile, as many as fit."""
@@ -63,18 +72,18 @@ class PoolPlan(NamedTuple):
 
     def loaded_bytes(self, profile: Profile) -> int:
         """What `streaming_pools` loads."""
-        return (self.keys * (self.host_slots == self.keys) + len(self.warm_keys(profile))) * self.layout.record_bytes
+        return (self.keys * (self.host_slots == self.keys) + len(self.warm_keys(profile))) * self.slot_bytes
 
 
 def _pager(files: ModelFiles, plan: PoolPlan, link: Link, *, direct: bool) -> Pager:
     half_life = HALF_LIFE_TOKENS * len(plan.layers)  # a token makes a request in each layer
-    host = HostCache(files, plan.layout.record_words, plan.host_slots, link, half_life=half_life, direct=direct)
+    host = HostCache(files, plan.slot_words, plan.host_slots, link, half_life=half_life, direct=direct)
     return Pager(host, plan.layers, plan.experts)
 
 
 def _words(pager: Pager, plan: PoolPlan, keys: np.ndarray, device: jax.Device, advance: Advance) -> jax.Array:
     """A pool's, with these keys in its first slots."""
-    words = jnp.zeros((plan.slots, plan.layout.record_words), jnp.int32, device=device).block_until_ready()
+    words = jnp.zeros((plan.slots, plan.slot_words), jnp.int32, device=device).block_until_ready()
     if device.platform == "cpu":
         cpu.use_huge_pages(words)
     moves = {key: slot for slot, key in enumerate(keys.tolist())}
@@ -86,7 +95,7 @@ def _words(pager: Pager, plan: PoolPlan, keys: np.ndarray, device: jax.Device, a
 def resident_pool(files: ModelFiles, plan: PoolPlan, device: jax.Device, backend: Backend, advance: Advance) -> Pool:
     """It reads through the file cache, which can then serve the next start."""
     words = _words(_pager(files, plan, link_to(device), direct=False), plan, np.arange(plan.keys), device, advance)
-    return Pool(words, plan.layout, plan.layers, plan.experts, backend)
+    return Pool(words, plan.layouts, plan.layers, plan.experts, backend)
 
 
 def _cache(directory: Directory, pager: Pager, device: jax.Device) -> Cache:
@@ -115,7 +124,7 @@ def _start_workers(pagers: dict[Pager, PoolPlan], threads: int, active: int) -> 
             warnings.warn("pool_workers does nothing without a host cache that a GPU's kernels read", stacklevel=1)
         return None, []
     start_threads(threads)
-    sources = [Source(pagers[pager].layout, pager.host.memory, pager.board.addresses) for pager in served]
+    sources = [Source(pagers[pager].layouts, pager.host.memory, pager.board.addresses) for pager in served]
     return Workers(sources, active, served[0].link), served
 
 
@@ -137,7 +146,7 @@ def _streaming_pool(
     owners = np.pad(keys, (0, plan.slots - keys.size), constant_values=EMPTY).astype(np.int32)
     directory = Directory.of(owners, np.stack([recent, long_run], dtype=np.float32))
     words = _words(pager, plan, keys, device, advance)
-    return Pool(words, plan.layout, plan.layers, plan.experts, backend, pager, _cache(directory, pager, device))
+    return Pool(words, plan.layouts, plan.layers, plan.experts, backend, pager, _cache(directory, pager, device))
 
 
 def streaming_pools(
@@ -162,7 +171,7 @@ def streaming_pools(
         _fill_ram(pager, plan, profile, advance)
     for number, pager in enumerate(served):
         assert threads
-        cpu_seconds = expert_seconds(pagers[pager].layout, pager.host.memory)
+        cpu_seconds = expert_seconds(statistics.mode(pagers[pager].layouts), pager.host.memory)
         pager.share_with(threads, number, link_seconds=_link_seconds(pager, device), cpu_seconds=cpu_seconds)
     return tuple(_streaming_pool(pager, plan, profile, device, backend, advance) for pager, plan in pagers.items())
 

@@ -15,8 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from ds4jax.experts.batching import vmap_as_batch
-from ds4jax.experts.pool import Pool
-from pallas_kernels import platform_of, turned_off
+from ds4jax.experts.pool import Layer, Pool
 from pallas_kernels.moe import pull_back_pairs, run_experts
 from pallas_kernels.paging.directory import EMPTY, Directory
 
@@ -30,15 +29,15 @@ def _where(slots: Chosen, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(slots >= 0, range(2, a.ndim)), a, b), new, old)
 
 
-def _each_pair(pool: Pool, layer: Array, chosen: Chosen, compute: Compute) -> Any:
+def _each_pair(pool: Pool, layer: Layer, chosen: Chosen, compute: Compute) -> Any:
     """0 where the choice is −1, and NaN where an expert could not be read."""
-    row = (jnp.array(pool.layers) < layer).sum()
+    row = pool.row(layer)
     held = pool.directory.slots[row, chosen] if pool.cache else row * pool.experts + chosen
     held = jnp.where(chosen >= 0, held, -1)
     out = compute(pool.words, held)
     if pool.cache:
         waiting = jnp.where(held < 0, chosen, -1)
-        size = min(pool.experts, chosen.size, len(pool.words), max(1, PASSING_BYTES // pool.layout.record_bytes))
+        size = min(pool.experts, chosen.size, len(pool.words), max(1, PASSING_BYTES // pool.slot_bytes))
         empty = Directory.of(np.full(size, EMPTY, np.int32), np.zeros(pool.directory.uses.shape, np.float32))
         passing = dataclasses.replace(pool.with_directory(empty), words=jnp.zeros((size, pool.words.shape[1]), "int32"))
 
@@ -62,7 +61,7 @@ def _by_token(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @vmap_as_batch
-    def call(shared: tuple[Pool, Array], arrays: Any) -> tuple[None, Any]:
+    def call(shared: tuple[Pool, Layer], arrays: Any) -> tuple[None, Any]:
         if not (shared[0].needs_host and (axes := jax.sharding.get_abstract_mesh().manual_axes)):
             return None, function(*shared, *arrays)
         run = functools.partial(function, *shared, *lax.all_gather(arrays, axes, tiled=True))
@@ -72,21 +71,17 @@ def _by_token(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda pool, layer, *arrays: call((pool, layer), arrays)[1]
 
 
-def _rounded(pool: Pool, x: Array) -> Array:
-    return x.astype(jnp.bfloat16) if platform_of(pool.backend) == "gpu" and "moe" not in turned_off(pool.backend) else x
-
-
-def _forward(limit: float, pool: Pool, layer: Array, x: Array, chosen: Chosen, weights: Array) -> Array:
-    options: Any = {"layout": pool.layout, "limit": limit, "experts": pool.experts, "backend": pool.backend}
-    out = _each_pair(pool, layer, chosen, functools.partial(run_experts, _rounded(pool, x), **options))
+def _forward(limit: float, pool: Pool, layer: Layer, x: Array, chosen: Chosen, weights: Array) -> Array:
+    options: Any = {"layout": layer.layout, "limit": limit, "experts": pool.experts, "backend": pool.backend}
+    out = _each_pair(pool, layer, chosen, functools.partial(run_experts, pool.rounded(x), **options))
     return (weights[..., None] * out).sum(1)
 
 
 def _backward(
-    limit: float, pool: Pool, layer: Array, x: Array, chosen: Chosen, weights: Array, cotangent: Array
+    limit: float, pool: Pool, layer: Layer, x: Array, chosen: Chosen, weights: Array, cotangent: Array
 ) -> tuple[Array, Array]:
-    options: Any = {"layout": pool.layout, "limit": limit, "experts": pool.experts}
-    pull = functools.partial(pull_back_pairs, cotangent[:, None], _rounded(pool, x), **options)
+    options: Any = {"layout": layer.layout, "limit": limit, "experts": pool.experts}
+    pull = functools.partial(pull_back_pairs, cotangent[:, None], pool.rounded(x), on_gpu=pool.on_gpu, **options)
     of_x, of_weights = _each_pair(pool, layer, chosen, pull)
     return (weights[..., None] * of_x).sum(1).astype(x.dtype), of_weights
 
@@ -95,7 +90,7 @@ def _backward(
 def mix_experts(
     limit: float,
     pool: Pool,
-    layer: Int32[Array, ""],
+    layer: Layer,
     x: Float[Array, "tokens embed"],
     chosen: Chosen,
     weights: Float32[Array, "tokens active"],

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Int32
 from ds4jax.experts.pager import Pager, Sharing
 from ds4jax.experts.slots import HALF_LIFE_TOKENS
 from ds4jax.experts.traffic import Traffic
-from pallas_kernels import Backend
+from pallas_kernels import Backend, platform_of, turned_off
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.moe import run_experts
 from pallas_kernels.paging import await_answers, collect_job, fetch, fetch_ahead, locate, place, submit_job
@@ -26,6 +26,15 @@ DECAYS = 0.5 ** (1 / HALF_LIFE_TOKENS), 0.5 ** (1 / PROFILE_HALF_LIFE_TOKENS)
 MIN_PREFETCH_SHARE = 0.4  # of the misses, for the link. On a slower one, the CPU is done before a guess has arrived
 
 Keys = Int[np.ndarray, "count 2"]  # layer, expert
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """Its number is data, so that the layers of one layout can share a program."""
+
+    number: Int32[Array, ""]
+    layout: ExpertLayout = dataclasses.field(metadata={"static": True})
 
 
 class Cache(NamedTuple):
@@ -45,16 +54,31 @@ def _lookups(keys: Int32[Array, " count"], wanted: Bool[Array, ""]) -> Int32[Arr
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Slots for the experts of the layers that share a layout. With no cache it holds them all, in order."""
+    """Slots of one size, for the experts of some layers. With no cache it holds them all, in order."""
 
     words: Int32[Array, "slots record"]
-    layout: ExpertLayout = dataclasses.field(metadata={"static": True})
+    layouts: tuple[ExpertLayout, ...] = dataclasses.field(metadata={"static": True})  # of each layer
     layers: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     experts: int = dataclasses.field(metadata={"static": True})  # in each layer
     backend: Backend = dataclasses.field(metadata={"static": True})
     pager: Pager | None = dataclasses.field(default=None, metadata={"static": True})
     cache: Cache | None = None
     landed: Landed | None = None  # between `prefetch` and `run`
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.words.shape[1]
+
+    def layer(self, number: int) -> Layer:
+        return Layer(np.int32(number), self.layouts[self.layers.index(number)])  # type: ignore[arg-type]
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether its experts run on the GPU's kernels."""
+        return platform_of(self.backend) == "gpu" and "moe" not in turned_off(self.backend)
+
+    def rounded(self, x: Float[Array, "*tokens embed"]) -> Float[Array, "*tokens embed"]:
+        return x.astype(jnp.bfloat16) if self.on_gpu else x
 
     @property
     def calls_back(self) -> bool:
@@ -75,8 +99,8 @@ class Pool:
         """Some of it was donated to a call that did not return."""
         return any(leaf.is_deleted() for leaf in jax.tree.leaves(self))
 
-    def _row(self, layer: Int32[Array, ""]) -> Int32[Array, ""]:
-        return (jnp.array(self.layers) < layer).sum()
+    def row(self, layer: Layer) -> Int32[Array, ""]:
+        return (jnp.array(self.layers) < layer.number).sum()
 
     def _waves(self, chosen: Int32[Array, "tokens active"]) -> int:
         """A pool too small for a layer's choices takes them in several."""
@@ -85,7 +109,7 @@ class Pool:
     def count_traffic(self) -> Traffic:
         """Waits for the steps so far, and returns the pager's counts with the device's added to them."""
         assert self.cache and self.pager
-        self.pager.add_tally(np.array(self.cache.tally), self.layout.record_bytes)
+        self.pager.add_tally(np.array(self.cache.tally), self.slot_bytes)
         return self.pager.traffic
 
     def holdings(self) -> tuple[Keys, Keys]:
@@ -100,7 +124,7 @@ class Pool:
         return dataclasses.replace(self, cache=self.cache._replace(directory=directory))
 
     @jax.named_scope("prefetch")
-    def prefetch(self, layer: Int32[Array, ""], guess: Int32[Array, "tokens active"]) -> "Pool":
+    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"]) -> "Pool":
         """Fetches the first absent guess that RAM has, into a place of its own: a wrong one displaces nothing.
 
         One record takes about as long as a layer, so it has arrived when the next `run` may need it. The host is told
@@ -109,7 +133,7 @@ class Pool:
         assert self.cache and self.pager
         if self._waves(guess) > 1:
             return self
-        row, guess = self._row(layer), guess.T.ravel()
+        row, guess = self.row(layer), guess.T.ravel()
         absent = (guess >= 0) & (self.directory.slots[row, guess] < 0)
         if not self.pager.complete:
             guess, absent = guess[:ROUND], absent[:ROUND]
@@ -196,7 +220,7 @@ class Pool:
     @jax.named_scope("experts")
     def run(
         self,
-        layer: Int32[Array, ""],
+        layer: Layer,
         x: Float[Array, "tokens embed"],
         chosen: Int32[Array, "tokens active"],
         limit: float,
@@ -208,10 +232,10 @@ class Pool:
 
         def compute(words: Array, slots: Array) -> Array:
             return run_experts(
-                x, words, slots, layout=self.layout, limit=limit, experts=self.experts, backend=self.backend
+                x, words, slots, layout=layer.layout, limit=limit, experts=self.experts, backend=self.backend
             )
 
-        row = self._row(layer)
+        row = self.row(layer)
         if self.cache is None:
             return self, compute(self.words, jnp.where(chosen >= 0, row * self.experts + chosen, -1))
 

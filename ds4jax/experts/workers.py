@@ -24,7 +24,7 @@ TIMED_JOBS, TIMED_EXPERTS = 16, 2  # a token misses about so many in a layer
 class Source(NamedTuple):
     """One pool's experts in RAM."""
 
-    layout: ExpertLayout
+    layouts: tuple[ExpertLayout, ...]  # of each layer
     records: Int32[np.ndarray, "slots stride"]
     cells: Int32[np.ndarray, "keys cell"]  # its board's, which name each key's slot
 
@@ -58,21 +58,22 @@ class Workers:
     """A device's. One of the threads waits for its jobs, and no Python runs between a job and its answer."""
 
     def __init__(self, sources: Sequence[Source], active: int, link: Link) -> None:
-        embed, self._sources = sources[0].layout.down.rows, sources
+        embed, self._sources = sources[0].layouts[0].down.rows, sources
         self._memory = allocate(1, jobs.offsets(active, embed).end)[0]
         link.register(self._memory)
         self.address = address_of(self._memory)
         job = self._job = jobs.Job.at(self.address, active, embed)
-        pairs, columns = len(job.keys), max(source.layout.down.columns for source in sources)
+        pairs, columns = len(job.keys), max(own.down.columns for source in sources for own in source.layouts)
         self._scratch = np.zeros(pairs, np.int32), *_scratch(pairs, columns)
         self._uses = [np.zeros((len(source.cells), 2), np.int32) for source in sources]
 
         # As the structures of kernels.h.
         flags = job.flags[jobs.POSTED :], job.flags[jobs.HEADER :]
         self._jobs = np.array([0, active, pairs, *(x.ctypes.data for x in (*flags, *job[1:], *self._scratch))])
+        self._layouts = [np.stack([describe(own, x.records.shape[1]) for own in x.layouts]) for x in sources]
         self._table = np.array([
-            [*describe(layout, records.shape[1]), len(cells), *(x.ctypes.data for x in (records, cells, uses))]
-            for (layout, records, cells), uses in zip(sources, self._uses, strict=True)
+            [len(cells), len(cells) // len(layouts), *(x.ctypes.data for x in (layouts, records, cells, uses))]
+            for (_, records, cells), layouts, uses in zip(sources, self._layouts, self._uses, strict=True)
         ])  # fmt: skip
         self._thread: threading.Thread | None = None
 

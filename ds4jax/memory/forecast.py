@@ -162,7 +162,7 @@ class Forecast:
         self._touched = 1 - np.exp(-plan.chunk * share)  # if routes were even
 
         # Misses are taken to fall evenly, though RAM will hold the commoner ones.
-        on_disk = 1 - sum(pool.host_slots * pool.layout.record_bytes for pool in plan.pools) / plan.expert_bytes
+        on_disk = 1 - sum(pool.host_slots * pool.slot_bytes for pool in plan.pools) / plan.expert_bytes
         disk_seconds = on_disk / rates.disk if rates.disk else 0
         self._byte_seconds = max(1 / (fit.link_share * rates.link), disk_seconds)
 
@@ -189,8 +189,12 @@ class Forecast:
     def prefill(self) -> float:
         """Of one full chunk."""
         plan = self._plan
-        borrowed = sum(min(pool.slots, 2 * pool.experts) * pool.layout.record_bytes for pool in plan.pools)
+        borrowed = sum(min(pool.slots, 2 * pool.experts) * pool.slot_bytes for pool in plan.pools)
         absent = plan.expert_bytes - plan.pool_bytes
         moving = self._touched * (absent and absent + borrowed) * self._byte_seconds
-        overlaps = plan.chunk >= plan.long_chunk and all(pool.slots >= 2 * pool.experts for pool in plan.pools)
-        return plan.chunk / (max(moving, self._chunk_seconds) if overlaps else moving + self._chunk_seconds)
+        # A layer is loaded ahead as far as its pool has room, beside the layer before if that is in the same pool.
+        shares = np.array([pool.keys for pool in plan.pools]) / sum(pool.keys for pool in plan.pools)
+        layers = np.array([pool.slots / pool.experts for pool in plan.pools])
+        ahead = shares @ (shares * (layers - 1).clip(0, 1) + (1 - shares) * layers.clip(0, 1))
+        hidden = (plan.chunk >= plan.long_chunk) * ahead * min(moving, self._chunk_seconds)
+        return float(plan.chunk / (moving + self._chunk_seconds - hidden))

@@ -1,6 +1,7 @@
 """The plan for a file in the catalogue, from its few figures. Neither the file nor its header is needed."""
 
 import dataclasses
+import statistics
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -45,11 +46,12 @@ def _footprint(entry: Entry, context: int) -> Footprint:
 
 
 def _files(entry: Entry) -> Any:
-    """What a plan reads of a model's files: here one dense matrix, and experts that all have about the mean size."""
+    """What a plan reads of a model's files: here one dense matrix, and each pool's experts in two sizes."""
     family = entry.family
     record_bytes = family.padding * entry.expert_bytes / (family.layers * family.experts)
-    hidden = WIDTH * round(record_bytes / (3 * 4 * WIDTH**2))
-    kinds = [ExpertLayout.of(F32, F32, F32, embed=WIDTH, hidden=hidden - WIDTH * n) for n in range(family.layouts)]
+    sizes = [slot * share for slot in family.pools for share in (1, 2 / statistics.mean(family.pools) - 1)]
+    hiddens = (WIDTH * round(record_bytes * size / (3 * 4 * WIDTH**2)) for size in sizes)
+    kinds = [ExpertLayout.of(F32, F32, F32, embed=WIDTH, hidden=hidden) for hidden in hiddens]
     return SimpleNamespace(
         config={"expert_count": family.experts, "expert_used_count": family.active, "context_length": AUTO_CONTEXTS[0]},
         tensors={"dense": TensorInfo(F32, (entry.dense_bytes // (4 * WIDTH), WIDTH))},
@@ -93,4 +95,4 @@ def needs(entry: Entry, options: LoadOptions) -> Needs:
     card += (options.vram_reserve_mib << 20) + AUTO_CHUNKS[-2] * footprint.scratch_bytes_per_token
     experts = int(entry.family.padding * entry.expert_bytes)
     whole = card + experts + (AUTO_MAX_CHUNK["gpu"] - AUTO_CHUNKS[-2]) * footprint.scratch_bytes_per_token
-    return Needs(card, whole, int(experts / WHOLE_HOST_SHARE) + PROCESS_BYTES)
+    return Needs(card, whole, int(statistics.mean(entry.family.pools) * experts / WHOLE_HOST_SHARE) + PROCESS_BYTES)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,6 +26,7 @@ PARALLEL_SHARE = 0.1  # of the same, for further sequences; or `HOST_SHARE` of w
 AUTO_CHUNKS = (32768, 16384, 8192, 4096, 2048, 512, 128)  # the first that leaves room
 AUTO_MAX_CHUNK = {"gpu": 8192, "cpu": 512}
 LONG_CHUNK_CHOICES = 24  # for each expert, on average: such a chunk needs nearly all of them
+SLOT_PADDING = 0.15  # at most. Qwen's nine sizes of expert then take three pools, and 4% more memory
 SLACK_BYTES = GIB // 4  # logits, decode's temporaries, fragmentation
 PROCESS_BYTES = 15 * GIB // 4  # of RAM beside a GPU: what loading and compiling add to the process
 HOST_SHARE = 0.75  # of free RAM, when the budget is "auto"
@@ -77,7 +79,7 @@ class Plan:
 
     @property
     def pool_bytes(self) -> int:
-        return sum(pool.slots * pool.layout.record_bytes for pool in self.pools)
+        return sum(pool.slots * pool.slot_bytes for pool in self.pools)
 
     @property
     def expert_bytes(self) -> int:
@@ -85,7 +87,7 @@ class Plan:
 
     @property
     def draft_pool_bytes(self) -> int:
-        return sum(pool.slots * pool.layout.record_bytes for pool in self.draft_pools)
+        return sum(pool.slots * pool.slot_bytes for pool in self.draft_pools)
 
     @property
     def device_bytes(self) -> int:
@@ -128,26 +130,36 @@ def host_budget_of(setting: str | int, *, all_bytes: int, experts: int, free_byt
     return asked
 
 
-def whole_pools(files: ModelFiles) -> tuple[PoolPlan, ...]:
-    """One for each layout, with room for all its experts."""
-    experts, layouts = files.config["expert_count"], files.expert_layouts
-    layers_of = {kind: tuple(i for i, layout in enumerate(layouts) if layout == kind) for kind in layouts}
-    return tuple(PoolPlan(kind, layers, experts, experts * len(layers), 0) for kind, layers in layers_of.items())
+def whole_pools(files: ModelFiles, padding: float = 0) -> tuple[PoolPlan, ...]:
+    """With room for all their experts. Layers share one if that leaves at most this share of a slot unused."""
+    experts, layouts, sizes = files.config["expert_count"], files.expert_layouts, dict[int, int]()
+    for size in sorted({layout.record_bytes for layout in layouts}, reverse=True):
+        sizes[size] = next((slot for slot in sizes.values() if size >= (1 - padding) * slot), size)
+    slots = [sizes[layout.record_bytes] for layout in layouts]
+    members = (tuple(layer for layer, own in enumerate(slots) if own == slot) for slot in dict.fromkeys(slots))
+    return tuple(PoolPlan(tuple(layouts[i] for i in own), own, experts, experts * len(own), 0) for own in members)
 
 
 def make_plan(
     files: ModelFiles, footprint_at: Callable[[int], Footprint], options: LoadOptions, free: Room, draft: DraftBytes
 ) -> Plan:
-    """The options must have a context. A drafter's experts are streamed if they can be, and the model's must be."""
-    if draft.pools:
-        with contextlib.suppress(Ds4jaxError):
-            if not (plan := _plan(files, footprint_at, options, free, draft._replace(pools=()))).streaming:
-                return plan
-    return _plan(files, footprint_at, options, free, draft)
+    """The options must have a context. If the experts do not all fit, those of like size share a pool, so that it has
+    room for a whole layer's; and a drafter's are streamed too, if they can be.
+    """
+    plan_with = functools.partial(_plan, files, footprint_at, options, free)
+    with contextlib.suppress(Ds4jaxError):
+        if not (plan := plan_with(draft._replace(pools=()), whole_pools(files))).streaming:
+            return plan
+    return plan_with(draft, whole_pools(files, SLOT_PADDING))
 
 
 def _plan(
-    files: ModelFiles, footprint_at: Callable[[int], Footprint], options: LoadOptions, free: Room, draft: DraftBytes
+    files: ModelFiles,
+    footprint_at: Callable[[int], Footprint],
+    options: LoadOptions,
+    free: Room,
+    draft: DraftBytes,
+    own: tuple[PoolPlan, ...],
 ) -> Plan:
     context, gpu = options.context, free.device.platform == "gpu"
     assert context
@@ -155,9 +167,8 @@ def _plan(
     free = free._replace(
         host_bytes=free.host_bytes - encoder_ram, device_bytes=free.device_bytes - encoder_ram * (not gpu)
     )
-    own = whole_pools(files)
     all_bytes, keys = sum(pool.expert_bytes for pool in own + draft.pools), sum(pool.keys for pool in own + draft.pools)
-    least_bytes = sum(pool.layout.record_bytes for pool in own + draft.pools)
+    least_bytes = sum(pool.slot_bytes for pool in own + draft.pools)
     pool_budget = budget_bytes("expert_cache", options.expert_cache, all_bytes / keys)
     if pool_budget is not None and pool_budget < least_bytes:
         raise Ds4jaxError(
@@ -218,7 +229,7 @@ def _plan(
         host_budget = host_budget_of(options.host_cache, all_bytes=all_bytes, experts=keys, free_bytes=ram, gpu=gpu)
 
     def share(count: int, budget: int, spent: int = 0) -> int:
-        """Every layout keeps the same fraction of its experts."""
+        """Every pool keeps the same fraction of its experts."""
         return min(count, count * (budget - spent) // max(1, all_bytes - spent))
 
     def sized(pool: PoolPlan) -> PoolPlan:

@@ -3,11 +3,14 @@
 import copy
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -17,6 +20,9 @@ from pallas_kernels.matmul import Partial, Projection, matmul, project, swiglu
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.norm import inverse_rms
 from pallas_kernels.quant import QuantMatrix
+from pallas_kernels.quant.formats import F32
+
+MAX_FUSED_RANK = 32
 
 Hidden = Float[Array, "batch tokens embed"]
 Streams = Float32[Array, "batch tokens streams embed"]
@@ -28,26 +34,58 @@ class Packed(nnx.Variable):
     """Matrices in their stored format. They have no gradient, so they are no `nnx.Param`."""
 
 
+@jax.custom_jvp
+def _as_product(
+    product: Float32[Array, "*tokens rows"], x: Float[Array, "*tokens columns"], matrix: Float32[Array, "rows columns"]
+) -> Float32[Array, "*tokens rows"]:
+    """Gives a kernel's `x · matrixᵀ` a gradient for the matrix too."""
+    return product
+
+
+@_as_product.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (product, x, matrix), (_, of_x, of_matrix) = primals, tangents
+    return product, dot("...c,rc->...r", of_x, matrix) + dot("...c,rc->...r", x, of_matrix)
+
+
 class Adapter(nnx.Module):
     """LoRA: it adds `scale · (a · b)ᵀ` to each matrix that it names. They share an input, and so one product."""
 
     def __init__(self, factors: Mapping[str, Factors], scale: float) -> None:
         self.names, self.scale = tuple(factors), scale
-        self.lora_a = nnx.LoRAParam(jnp.stack([a for a, _ in factors.values()], axis=1))
+        self.lora_a = nnx.LoRAParam(jnp.concatenate([a.T for a, _ in factors.values()]))  # as a matrix is stored
         self.lora_b = nnx.LoRAParam(tuple(jnp.asarray(b) for _, b in factors.values()))
 
     @property
     def factors(self) -> dict[str, Factors]:
-        return {name: (self.lora_a[:, i], self.lora_b.get_value()[i]) for i, name in enumerate(self.names)}
+        pairs = zip(jnp.split(self.lora_a[...], len(self.names)), self.lora_b.get_value(), strict=True)
+        return {name: (a.T, b) for name, (a, b) in zip(self.names, pairs, strict=True)}
 
-    def __call__(self, x: Float[Array, "*tokens inputs"], groups: int = 1) -> dict[str, Float32[Array, "*tokens _"]]:
+    def projection(self) -> Projection:
+        """The first product, which in decode shares the launch of the matrices' own."""
+        a, columns = self.lora_a[...].astype(jnp.float32), self.lora_a.shape[1]
+        words = jnp.pad(lax.bitcast_convert_type(a, jnp.int32), ((0, 0), (0, F32.row_words(columns) - columns)))
+        return Projection(QuantMatrix(words, F32, columns))
+
+    def __call__(
+        self, x: Float[Array, "*tokens inputs"], groups: int = 1, projected: Partial | None = None
+    ) -> dict[str, Float32[Array, "*tokens _"]]:
         """What it adds to each name's output."""
-        tokens = x.shape[:-1]
-        low = self.scale * dot("...gc,cnr->n...gr", x.reshape(*tokens, groups, -1), self.lora_a[...])
-        return {
-            name: dot("...gr,rgo->...go", low[i], b.reshape(len(b), groups, -1)).reshape(*tokens, -1)
-            for i, (name, b) in enumerate(zip(self.names, self.lora_b.get_value(), strict=True))
-        }
+        tokens, a = x.shape[:-1], self.lora_a[...]
+        if projected:
+            low = _as_product(lax.stop_gradient(projected.total()), x, a)[..., None, :]
+        else:
+            low = dot("...gc,rc->...gr", x.reshape(*tokens, groups, -1), a)
+
+        def second(low: Array, b: Array) -> Array:
+            b = b.reshape(len(b), groups, -1)
+            if math.prod(tokens) > MAX_TOKENS or len(b) > MAX_FUSED_RANK:
+                return dot("...gr,rgo->...go", low, b)
+            first, *rest = (low[..., i, None] * b[i] for i in range(len(b)))
+            return sum(rest, first)  # which fuses into whatever reads it
+
+        parts = zip(self.names, jnp.split(self.scale * low, len(self.names), -1), self.lora_b.get_value(), strict=True)
+        return {name: second(low, b).reshape(*tokens, -1) for name, low, b in parts}
 
 
 class Linear(nnx.Module):
@@ -72,6 +110,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*tokens inputs"] | Projected, *, groups: int = 1) -> Float[Array, "*tokens _"]:
         inputs, backend = jnp.asarray(x).astype(self.compute.dtype), self.compute.backend
+        if self.adapter and groups == 1:
+            apart = Linear.outputs(self, inputs, project(inputs, Linear.projections(self), backend=backend))
+            return jnp.concatenate([y.total() for y in apart], axis=-1).astype(self.dtype)
         outputs = [matmul(inputs, m, groups=groups, dtype=self.dtype, backend=backend) for m in self.matrices]
         y = jnp.concatenate(outputs, axis=-1)
         return (y + self.added(inputs, groups)).astype(y.dtype) if self.adapter else y
@@ -90,15 +131,16 @@ class Linear(nnx.Module):
         return rows + self.adapter.scale * dot("r...,cr->...c", b[:, indices], a)
 
     def projections(self) -> list[Projection]:
-        return [Projection(matrix, self.dtype) for matrix in self.matrices]
+        own = [Projection(matrix, self.dtype) for matrix in self.matrices]
+        return [*own, self.adapter.projection()] if self.adapter else own
 
     def outputs(self, x: Float[Array, "*tokens inputs"], products: Sequence[Partial]) -> list[Partial]:
         """From one result for each projection of `x` to one for each name."""
         outputs: list[Partial] = []
-        for product in products:
+        for product in products[: len(self.matrices)]:
             sizes = self.sizes[len(outputs) :]
             outputs += product.cut(sizes[: list(itertools.accumulate(sizes)).index(product.shape[-1]) + 1])
-        added = self.adapter(x) if self.adapter else {}
+        added = self.adapter(x, projected=products[-1]) if self.adapter else {}
         return [
             Partial.of((y.total() + added[name]).astype(y.parts.dtype)) if name in added else y
             for name, y in zip(self.names, outputs, strict=True)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
-from ds4jax.experts.pool import Pool
+from ds4jax.experts.pool import Layer, Pool
 from ds4jax.experts.prefetcher import Prefetcher
 from ds4jax.models.base import Batch, LayerCache, Model, Routes
 from ds4jax.runtime import programs, steps
@@ -26,7 +26,7 @@ def shapes_of(*trees: Any) -> Any:
 
 
 def _run_block(
-    block: Any, pool: Pool, cache: LayerCache, carry: Carry, batch: Batch, layer: Array, *, tells: bool
+    block: Any, pool: Pool, cache: LayerCache, carry: Carry, batch: Batch, layer: Layer, *, tells: bool
 ) -> tuple[Pool | None, LayerCache, Carry, Int32[Array, " active"] | None]:
     """If it `tells`, it ends with the experts that the batch's first token chose."""
     chosen = []
@@ -68,8 +68,9 @@ class Layers:
             carry = steps.carry_shapes(self._carry, batch.tokens.shape, sharding=batch.tokens.sharding)
             kinds, by_layer = {}, []
             for place, (block, (layer, index, owner)) in enumerate(self._layers):
-                if (kind := (index, shapes_of(block, cache := steps.cache_of(caches, place, owner)))) not in kinds:
-                    operands = block, self._pools[index], cache, carry, batch, np.int32(layer)
+                pool, cache = self._pools[index], steps.cache_of(caches, place, owner)
+                if (kind := (index, shapes_of(block, cache, pool.layer(layer)))) not in kinds:
+                    operands = block, pool, cache, carry, batch, pool.layer(layer)
                     with checking(self._checker):
                         kinds[kind] = programs.compilers.submit(self._run_block.lower(*operands).compile)
                 by_layer.append(kinds[kind])
@@ -107,10 +108,11 @@ class Layers:
         self, program: jax.stages.Compiled, place: int, cache: LayerCache, carry: Carry, batch: Batch
     ) -> tuple[LayerCache, Carry]:
         block, (layer, index, _) = self._layers[place]
-        changed, cache, carry, chosen = program(block, self._pools[index], cache, carry, batch, np.int32(layer))
+        pool = self._pools[index]
+        changed, cache, carry, chosen = program(block, pool, cache, carry, batch, pool.layer(layer))
         if chosen is not None:
             self.chosen[layer] = chosen
-        self._pools[index] = changed or self._pools[index]
+        self._pools[index] = changed or pool
         if self._checker:
             raise_first_fault(self._checker, f"layer {layer}", carry, batch)
         return cache, carry

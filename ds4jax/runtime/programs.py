@@ -1,9 +1,10 @@
 """The functions that a `Stage` compiles, and the options that it compiles them with."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxtyping import Array
 from ds4jax.models.base import Batch, Model
 from ds4jax.runtime import steps
 from ds4jax.runtime.steps import Caches, Carry, Pools
+from pallas_kernels import exports
 
 # The few products left to XLA suit cuBLAS's defaults. Tuning them would take most of the compile time.
 OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -31,6 +33,35 @@ OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launch
 
 program = functools.partial(jax.jit, compiler_options=OPTIONS)
 compilers = ThreadPoolExecutor(min(12, os.cpu_count() or 1), "ds4jax-compile")
+
+
+@contextlib.contextmanager
+def compiling_kernels(device: jax.Device) -> Iterator[None]:
+    """Compiles each new kernel alone, as soon as it has been traced. XLA compiles a program's kernels one after the
+    other, but not those that the process has compiled already.
+    """
+
+    def compile(function: jax.export.Exported) -> None:
+        place = jax.sharding.SingleDeviceSharding(device)
+        operands = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place) for x in function.in_avals)
+        jax.jit(function.call).lower(*operands).compile(STEPPING)
+
+    earlier = exports.on_new.set(functools.partial(compilers.submit, compile))
+    try:
+        yield
+    finally:
+        exports.on_new.reset(earlier)
+
+
+@contextlib.contextmanager
+def options_everywhere() -> Iterator[None]:
+    """`OPTIONS`, for the programs that `jax.grad` makes too. XLA reads them once, so JAX must not have started."""
+    flags, own = (f"--{name}={str(value).lower()}" for name, value in OPTIONS.items()), os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = " ".join([*flags, own]).strip()
+    try:
+        yield
+    finally:
+        os.environ["XLA_FLAGS"] = own
 
 
 @jax.tree_util.register_dataclass

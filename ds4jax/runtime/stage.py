@@ -121,7 +121,8 @@ class Stage:
             function = functools.partial(call.function, **manner | call.options)
             example = self._operands(caches, call._replace(inputs=jax.device_put(call.inputs, self.device)))
             options = programs.STEPPING | (programs.OVERLAPPING if self._prefetch else {})
-            self.replays[key] = Replay(function, example, options, programs.compilers)
+            with programs.compiling_kernels(self.device):
+                self.replays[key] = Replay(function, example, options, programs.compilers)
         return self.replays[key]
 
     def call(self, caches: Caches, call: Call) -> tuple[Caches, Any, Any]:

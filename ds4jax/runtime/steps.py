@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Float, Float32, Int32
 
 from ds4jax.experts.batching import vmap_as_batch
-from ds4jax.experts.pool import Pool
+from ds4jax.experts.pool import Layer, Pool
 from ds4jax.models.base import Batch, LayerCache, Model, Routes
-from pallas_kernels import platform_of, turned_off
 
 type Carry = Any  # what passes between layers: a pytree of [batch, tokens, ...]
 type Pools = tuple[Pool, ...]
@@ -59,7 +57,7 @@ def _chosen(routes: Routes, batch: Batch) -> Int32[Array, "tokens active"]:
 
 
 def run_block(
-    block: Any, pool: Pool, cache: LayerCache, carry: Carry, batch: Batch, layer: Array
+    block: Any, pool: Pool, cache: LayerCache, carry: Carry, batch: Batch, layer: Layer
 ) -> tuple[Pool | None, LayerCache, Carry, Float[Array, "batch tokens embed"]]:
     """Returns the pool only if it can change; and last, what the experts were given."""
     given = []
@@ -68,9 +66,7 @@ def run_block(
         nonlocal pool
         given.append(x)
         chosen = _chosen(routes, batch)
-        if platform_of(pool.backend) == "gpu" and "moe" not in turned_off(pool.backend):
-            x = x.astype(jnp.bfloat16)
-        pool, out = pool.run(layer, x.reshape(len(chosen), -1), chosen, limit)
+        pool, out = pool.run(layer, pool.rounded(x).reshape(len(chosen), -1), chosen, limit)
         out = out.reshape(*routes.experts.shape, -1)
         # Plain additions, unlike a reduction, fuse into whatever reads the result.
         total = sum(routes.weights[..., i, None] * out[:, :, i] for i in range(chosen.shape[1]))
@@ -80,7 +76,7 @@ def run_block(
     return pool if pool.cache else None, cache, carry, given[0]
 
 
-def _prefetch(block: Any, pool: Pool, x: Array, batch: Batch, layer: Array) -> Pool:
+def _prefetch(block: Any, pool: Pool, x: Array, batch: Batch, layer: Layer) -> Pool:
     """A layer's router, given the input of the one before, is a fair guess; and exact where routes go by token."""
     return pool.prefetch(layer, _chosen(block.route(x, batch.tokens), batch))
 
@@ -113,8 +109,8 @@ def run_model(
     for place, (block, (layer, index, owner)) in enumerate(zip(model.blocks, layers_of(model, pools), strict=True)):
         pool = new_pools[index]
         if prefetch and x is not None and not pool.calls_back:
-            pool = guess(block, pool, x, batch, np.int32(layer))
-        changed, cache, carry, x = run(block, pool, cache_of(new_caches, place, owner), carry, batch, np.int32(layer))
+            pool = guess(block, pool, x, batch, pool.layer(layer))
+        changed, cache, carry, x = run(block, pool, cache_of(new_caches, place, owner), carry, batch, pool.layer(layer))
         put_cache(new_caches, place, owner, cache)
         new_pools[index], outputs[layer] = changed or pool, carry
         if in_parts and len(outputs) in PART_ENDS:

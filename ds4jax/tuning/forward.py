@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, Int32
 from converters import Ds4jaxError
 from ds4jax.checks import one_of, token_ids
 from ds4jax.experts.mixture import mix_experts
-from ds4jax.experts.pool import Pool
+from ds4jax.experts.pool import Layer, Pool
 from ds4jax.models.base import Batch, Embeddings, LayerCache, Model, Routes, checked_model
 from ds4jax.runtime.steps import Carry, Pools, cache_of, layers_of, put_cache
 
@@ -71,7 +71,7 @@ def _head(head: Any, carry: Carry) -> tuple[Array, nnx.State]:
 @jax.jit
 @_keeping_experts
 def _block(
-    block: Any, pool: Pool, layer: Array, cache: LayerCache, carry: Carry, inputs: Inputs
+    block: Any, pool: Pool, layer: Layer, cache: LayerCache, carry: Carry, inputs: Inputs
 ) -> tuple[Carry, LayerCache, Routes, nnx.State]:
     """Layers of one kind share its trace; and outside `jax.jit`, its programs."""
     taken = []
@@ -97,7 +97,7 @@ def _blocks(
     captured, caches = [], list(caches)
     for block, (layer, index, owner) in zip(blocks, places, strict=True):
         cache = cache_of(caches, layer, owner)
-        carry, cache, routes, sown = _block(block, pools[index], np.int32(layer), cache, carry, inputs)
+        carry, cache, routes, sown = _block(block, pools[index], pools[index].layer(layer), cache, carry, inputs)
         put_cache(caches, layer, owner, cache)
         captured.append((carry if "hidden" in capture else None, routes if "routes" in capture else None, sown))
     return carry, caches, captured

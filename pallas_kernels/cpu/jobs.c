@@ -9,6 +9,7 @@ enum { YIELDS = 1 << 19, SHORT_NAPS = 1 << 13, SHORT_NAP_MICROSECONDS = 100, LON
 
 static void compute(Jobs *jobs, const Source *source, int32_t number) {
     const int64_t tokens = jobs->header[1];
+    const Layout *layout = source->layouts;
     float limit;
     __builtin_memcpy(&limit, jobs->header + 2, sizeof limit);
     for (int64_t pair = 0; pair < tokens * jobs->active; pair++) {
@@ -16,9 +17,10 @@ static void compute(Jobs *jobs, const Source *source, int32_t number) {
         // The device may have given this job up, and be writing the next one's keys.
         const int wanted = key >= 0 && key < source->keys;
         jobs->slots[pair] = wanted ? source->cells[CELL * key + RAM_SLOT] : -1;
+        if (wanted) layout = source->layouts + key / source->experts;
         if (wanted && source->uses[key].last != number) source->uses[key].last = number, source->uses[key].count++;
     }
-    run_experts(&source->layout, source->records, jobs->slots, jobs->inputs, jobs->outputs, tokens, jobs->active, limit,
+    run_experts(layout, source->records, jobs->slots, jobs->inputs, jobs->outputs, tokens, jobs->active, limit,
                 jobs->hidden, jobs->order);
 }
 

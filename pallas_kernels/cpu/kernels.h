@@ -29,9 +29,11 @@ void matmul(const Matrix *matrix, const void *words, const float *x, float *out,
 void run_experts(const Layout *layout, const void *pool, const int32_t *slots, const float *x, float *out,
                  int64_t tokens, int64_t active, float limit, float *hidden, int64_t *order);
 
-// One pool's records in RAM. `cells` is its board's; `uses` counts the jobs that named each key.
+// One pool's records in RAM, with a layout for each run of `experts` keys. `cells` is its board's; `uses` counts the
+// jobs that named each key.
 typedef struct {
-    Layout layout; int64_t keys; const void *records; const int32_t *cells; struct { int32_t count, last; } *uses;
+    int64_t keys, experts; const Layout *layouts; const void *records; const int32_t *cells;
+    struct { int32_t count, last; } *uses;
 } Source;
 
 // The parts of a `Job` of paging/jobs.py, which has room for so many `pairs`; then scratch for each pair.

@@ -58,7 +58,9 @@ def test_a_slow_link_delays_a_fetch_by_what_crosses_it(monkeypatch):
         np.int32([[9, 9], [1, 0], [0, 0], [0, 1], [1, 1]]),
     )
     with simt.interpret():
-        got = pool.fetch(jnp.zeros((4, 25)), None, moves, sources, pool.Landed(np.int32([3]), None))
+        got = pool.fetch(
+            jnp.zeros((4, 25)), None, moves, sources, pool.Landed(np.int32([3]), np.zeros((1, 25), np.int32))
+        )
     assert got.tolist() == sources.tolist() and slept == [pytest.approx(0.05)]
 
 

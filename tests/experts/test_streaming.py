@@ -70,7 +70,7 @@ def test_logits_do_not_depend_on_the_caches(tiny_granite, logits, reads, slots, 
     traffic = engine.traffic
     assert traffic.from_disk == len(reads)
     records = traffic.from_ram + traffic.from_disk + traffic.guessed - traffic.guessed_right
-    assert traffic.moved_bytes == records * engine.pools[0].layout.record_bytes
+    assert traffic.moved_bytes == records * engine.pools[0].slot_bytes
     engine.session().decode(TOKENS[0])
     added = engine.traffic - traffic
     assert added.from_pool + added.from_ram + added.from_disk == 4  # two experts in each of two layers

@@ -98,7 +98,7 @@ def test_with_every_expert_in_ram_steps_neither_read_nor_call_back(in_ram, logit
     assert traffic.from_pool + traffic.from_ram == 32 + 12 * 8 and not traffic.from_disk
     assert 0 < traffic.guessed_right < traffic.guessed
     records = traffic.from_ram + traffic.guessed - traffic.guessed_right
-    assert traffic.moved_bytes == records * in_ram.pools[0].layout.record_bytes
+    assert traffic.moved_bytes == records * in_ram.pools[0].slot_bytes
 
 
 @pytest.mark.slow
@@ -149,7 +149,7 @@ def test_a_short_turn_in_a_long_conversation_moves_only_its_own_experts(in_ram, 
     traffic = spent(in_ram, lambda: found.append(session.prefill(TOKENS[LONG : LONG + 1])))
     assert_close(found[0], logits[LONG])
     assert traffic.from_pool + traffic.from_ram == 8
-    assert traffic.moved_bytes == traffic.from_ram * in_ram.pools[0].layout.record_bytes
+    assert traffic.moved_bytes == traffic.from_ram * in_ram.pools[0].slot_bytes
     assert len(held(in_ram) - before) <= traffic.from_ram
 
 

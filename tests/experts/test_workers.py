@@ -13,7 +13,7 @@ from ds4jax.experts.link import Link
 from ds4jax.options import DraftOptions
 from pallas_kernels.paging import jobs
 from tests.memory.answers import answers, assert_greedy, await_full_ram, scheduler_for
-from tests.model_files import write_granite
+from tests.model_files import rewrite_gguf, write_deepseek, write_granite
 
 TOKENS = np.random.default_rng(0).integers(1, 320, 60)
 TURN = 16
@@ -58,7 +58,7 @@ def check(engine, logits):
 def test_on_a_slow_link_the_cpu_computes_most_misses_and_they_are_not_moved(slow_link, logits):
     turn, decode = check(slow_link, logits)
     assert turn.on_cpu and decode.on_cpu > decode.from_ram / 2 and not decode.guessed
-    assert decode.moved_bytes == (decode.from_ram - decode.on_cpu) * slow_link.pools[0].layout.record_bytes
+    assert decode.moved_bytes == (decode.from_ram - decode.on_cpu) * slow_link.pools[0].slot_bytes
     assert "on the CPU" in str(decode)
 
 
@@ -76,6 +76,18 @@ def test_on_a_fast_link_the_cpu_takes_less_and_guesses_are_fetched(model, logits
 
 def test_a_pool_too_small_for_a_layer_leaves_the_rest_to_the_cpu_at_measured_rates(model, logits):
     assert all(traffic.on_cpu for traffic in check(load(model, expert_cache=1, host_cache=32, link=None), logits))
+
+
+def test_layers_of_two_layouts_share_a_pool_and_its_workers(tmp_path):
+    plain = write_deepseek(tmp_path / "plain.gguf", layers=2, hash_layers=2, experts=4, experts_used=2, expert_dim=256)
+    mixed = rewrite_gguf(plain, tmp_path / "mixed.gguf", retype={"blk.0.*_exps.*": "Q4_0", "blk.1.*_exps.*": "Q4_1"})[0]
+    engine = load(mixed, expert_cache=3, host_cache=8)
+    (pool,), session = engine.pools, engine.session()
+    assert len(set(pool.layouts)) == 2
+    want = ds4jax.load(mixed, context=128, prefill_chunk=32, dtype="float32").logits(TOKENS[:48])
+    got = [session.prefill(TOKENS[:32]), session.prefill(TOKENS[32:48])]
+    np.testing.assert_allclose(got, want[31::16], atol=1e-4, rtol=0)
+    assert engine.traffic.on_cpu and engine.traffic.moved_bytes
 
 
 def test_with_ram_short_and_partly_pageable_what_the_cpu_reads_is_not_evicted(model, logits, monkeypatch):

@@ -44,7 +44,7 @@ def test_an_outline_forecasts_what_the_file_itself_does(entry, shape, tmp_path, 
                 assert getattr(outline, figure) == pytest.approx(getattr(true, figure), rel=0.01)
             ours, theirs = Forecast(outline_work(entry), outline, RATES), Forecast(work_of(files), true, RATES)
             assert ours.decode(ours.hit_rate) == pytest.approx(theirs.decode(theirs.hit_rate), rel=0.02)
-            # An outline's pools are of one size, and the file's are not, so prefill borrows other slots.
+            # An outline's pools have equal numbers of layers, and the file's do not, so prefill borrows other slots.
             assert ours.prefill() == pytest.approx(theirs.prefill(), rel=0.05)
     for path in paths:
         path.unlink()

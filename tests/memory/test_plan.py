@@ -1,3 +1,4 @@
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -46,7 +47,7 @@ def plan(files=FLASH, state_bytes=GIB // 4, **changes):
 
 
 def host_bytes(plan):
-    return sum(pool.host_slots * pool.layout.record_bytes for pool in plan.pools)
+    return sum(pool.host_slots * pool.slot_bytes for pool in plan.pools)
 
 
 def test_a_model_that_fits_is_resident_unless_told_to_stream():
@@ -130,6 +131,18 @@ def test_granite_suits_a_laptop(free, context, resident):
         GRANITE, footprint_at, context=context, platform="cpu", device_bytes=int(free), host_bytes=int(free)
     )
     assert made.streaming != resident
+
+
+def test_streamed_experts_of_like_size_share_a_pool_and_resident_ones_are_not_padded():
+    types = itertools.product(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), ("Q2_0", "IQ4_NL"))
+    layouts = tuple(layout(gate, gate, down, embed=2560, hidden=640) for gate, down in types) * 5
+    files, size_bytes = model(4 * GIB, layouts, 512), 512 * sum(own.record_bytes for own in layouts)
+    streamed, resident = plan(files, device_bytes=24 * GIB, host_bytes=64 * GIB), plan(files, device_bytes=80 * GIB)
+    assert len(streamed.pools) == 3 and all(pool.slots >= 512 for pool in streamed.pools)
+    assert size_bytes == resident.pool_bytes < streamed.expert_bytes < 1.1 * size_bytes
+    for own in streamed, resident:
+        by_layer = {layer: kind for pool in own.pools for layer, kind in zip(pool.layers, pool.layouts, strict=True)}
+        assert by_layer == dict(enumerate(layouts))
 
 
 def test_sizes():

@@ -94,7 +94,7 @@ def test_a_prompt_with_images(engine):
 
 @programs.program
 def advance(layer, pool, cache, streams, batch):
-    _, cache, streams, _ = steps.run_block(layer.module, pool, cache, streams, batch, np.int32(0))
+    _, cache, streams, _ = steps.run_block(layer.module, pool, cache, streams, batch, pool.layer(0))
     return cache, layer.module.head(streams)
 
 

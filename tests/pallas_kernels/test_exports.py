@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.extend import backend
 
+from ds4jax.runtime import programs
 from pallas_kernels import exports
 from pallas_kernels.matmul import Partial
 from pallas_kernels.operation import operation
@@ -48,6 +49,15 @@ def test_a_second_start_gets_the_same_program_without_tracing(folder):
     program, traced = start()
     assert traced and start() == (program, False)
     assert len(list(folder.iterdir())) == 1
+
+
+def test_only_an_operation_that_is_new_is_compiled_ahead(folder, monkeypatch):
+    submitted = []
+    monkeypatch.setattr(programs.compilers, "submit", lambda _, function: submitted.append(function))
+    with programs.compiling_kernels(jax.devices()[0]):
+        start(), start()
+    start(factor=3.0)
+    assert [function.platforms for function in submitted] == [("cuda",)]
 
 
 def test_a_kernel_comes_back_whole(folder, monkeypatch):

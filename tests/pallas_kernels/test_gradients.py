@@ -16,11 +16,12 @@ from benchmarks.synthetic.layouts import Layout, write_hollow
 from converters import open_model
 from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Blueprint, Compute
+from pallas_kernels import attention
 from pallas_kernels.matmul import Partial, Projection, gradient, matmul, project, swiglu
 from pallas_kernels.moe import run_experts
 from pallas_kernels.quant import FORMATS, ExpertLayout
 from pallas_kernels.router import route_by_score
-from tests.kernel_cases import assert_near, normal, on_kernels, random_matrix
+from tests.kernel_cases import FREQUENCIES, assert_near, normal, on_kernels, random_matrix
 
 # Bfloat16 rounds the weights and the cotangent of each product: under 1% RMS in all, and 5 deviations.
 TOLERANCE = 0.05
@@ -81,6 +82,27 @@ def test_scaled_and_padded_experts_with_skipped_pairs():
         return sum((slots == slot)[..., None] * out[:, None] for slot, out in enumerate(outputs))
 
     check(launched, plain, x)
+
+
+@pytest.mark.parametrize("top", [None, 3])
+def test_windowed_attention_in_overlapping_turns_with_unseen_rows_of_nan(top, monkeypatch):
+    rng, positions = np.random.default_rng(0), jnp.int32([[0, 1, 2, 3, 4], [6, 7, 8, 9, -1]])
+    counts, slots = jnp.int32([[0, 1, 1, 2, 2], [3, 3, 3, 3, 0]]), jnp.int32([2, 0])
+    selected = top and jnp.int32(rng.random((2, 5, 4)).argsort()[..., :top])
+    operands = [normal(rng, *shape) for shape in [(2, 5, 2, 128), (2,), (2, 12, 128), (3, 6, 128)]]
+    operands[2][:, 10:] = operands[3][1] = operands[3][:, 4:] = np.nan
+    monkeypatch.setattr(attention.gradient, "VALUES_AT_ONCE", 2 * 2 * 800)
+
+    def pulled(function):
+        def attend(queries, sinks, recent, rows):
+            arrays = queries, sinks, recent, positions, rows, counts, selected, None, slots, positions
+            return function(*arrays, window=4, frequencies=FREQUENCIES, epsilon=1e-6)
+
+        return jax.jit(lambda *x: jax.vjp(attend, *x)[1](normal(np.random.default_rng(1), 2, 5, 2, 128)))(*operands)
+
+    got = pulled(functools.partial(attention.windowed_attention, backend="reference"))
+    for own, want in zip(got, pulled(attention.reference.windowed_attention), strict=True):
+        assert_near(own, want, 1e-4)
 
 
 def test_a_score_that_underflows_spoils_no_routes_gradient():

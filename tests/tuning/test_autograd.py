@@ -61,10 +61,12 @@ def test_the_gradient_of_every_dense_tensor_matches_transformers(request, name):
     assert {name: value for name, value in errors.items() if not value < 2e-4} == {}
 
 
+# Every token takes every expert and sees every row. Otherwise rounding changes choices, and so the function itself.
+ALL = {"experts": 4, "experts_used": 4, "index_top_k": 128}
 ON_KERNELS = {
-    "deepseek": dataclasses.replace(SHAPES["tiny"], layers=2, hash_layers=1, lead_ratio=4, window=16, index_top_k=8),
-    "v4.1": dataclasses.replace(V41_SHAPES["tiny"], heads=8),
-    "qwen": dataclasses.replace(QWEN_SHAPES["tiny"], layers=2, interval=2),
+    "deepseek": dataclasses.replace(SHAPES["tiny"], layers=2, hash_layers=0, lead_ratio=4, window=16, **ALL),
+    "v4.1": dataclasses.replace(V41_SHAPES["tiny"], heads=8, layers=3, selectors=(1, 2), candidate_blocks=32, **ALL),
+    "qwen": dataclasses.replace(QWEN_SHAPES["tiny"], layers=2, interval=2, **ALL),
 }
 
 
@@ -72,10 +74,9 @@ ON_KERNELS = {
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_the_kernels_gradients_are_near_the_references_and_streaming_keeps_them(tmp_path, name):
     path = write_model(tmp_path / "model.gguf", ON_KERNELS[name], 1, None, 2)[0]
-    tokens, ways = np.random.default_rng(0).integers(3, 320, (1, 96)), [{"dtype": "float32"}, {}, {"expert_cache": 12}]
+    tokens, ways = np.random.default_rng(0).integers(3, 320, (1, 96)), [{"dtype": "float32"}, {}, {"expert_cache": 3}]
     want, got, streamed = (gradients(ds4jax.load(path, context=128, **way), tokens)[0] for way in ways)
     errors, moved = ([error(one[name], other[name]) for name in want] for one, other in [(got, want), (streamed, got)])
 
     print(f"{name}: median {np.median(errors):.3f}, worst {max(errors):.3f}; streaming moves them by {max(moved):.2g}")
-    # Bfloat16 moves logits by 2%, and now and then it changes a route or a selection.
     assert np.median(errors) < 0.1 and max(errors) < 0.3 and max(moved) < 0.02

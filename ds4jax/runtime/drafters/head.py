@@ -57,7 +57,7 @@ class Head:
             (index, counts, tokens, drafts, carry, own), going = loop, goes_on(loop)
             step = batch._replace(tokens=tokens, starts=batch.starts + index, lengths=going.astype(jnp.int32))
             _, own, carry, _ = steps.run_block(
-                module, self.pool, own, carry, anchored(step, anchor_of(batch)), jnp.int32(0)
+                module, self.pool, own, carry, anchored(step, anchor_of(batch)), self.pool.layer(0)
             )
             logits = module.head(carry)[:, 0]
             sure = going & (jax.nn.softmax(logits).max(1) >= min_p)

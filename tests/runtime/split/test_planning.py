@@ -44,13 +44,13 @@ def plan(*gibs, starts=None, draft_bytes=0, hosts="aaaa", ram_gib=32, kv_ram=(),
     return planner.plan(starts or planner.balanced(65536), LoadOptions(context=65536, **changes))
 
 
-def test_ten_pools_fill_one_card_with_the_same_fraction_each():
+def test_three_pools_fill_one_card_with_the_same_fraction_each_and_a_whole_layer():
     options = {"prefill_chunk": "auto:32768", "device_bytes": 15 * GIB, "host_bytes": 64 * GIB}
     made = plan_for(QWEN, footprint_at, context=65536, **options)
-    assert len(made.pools) == 10 and made.chunk == 16384 and 15 * GIB - 20 * MIB < made.device_bytes <= 15 * GIB
+    assert len(made.pools) == 3 and made.chunk == 16384 and 15 * GIB - 20 * MIB < made.device_bytes <= 15 * GIB
     for pool in made.pools:
         assert pool.slots / pool.keys == pytest.approx(made.pool_bytes / made.expert_bytes, rel=0.02)
-        assert pool.host_slots == pool.keys
+        assert pool.host_slots == pool.keys and pool.slots >= pool.experts
 
 
 @pytest.mark.parametrize("gibs", [(15, 15), (11, 23), (23, 11, 15)])
@@ -75,7 +75,7 @@ def test_a_draft_head_takes_room_on_the_last_card_with_a_copy_of_the_embedding()
 
 def test_a_machines_ram_goes_to_its_cards_that_stream():
     def held(made):
-        return [sum(p.host_slots * p.layout.record_bytes for p in card.plan.pools) / GIB for card in made.stages]
+        return [sum(p.host_slots * p.slot_bytes for p in card.plan.pools) / GIB for card in made.stages]
 
     assert sum(held(plan(15, 15, host_cache="10GiB"))) == pytest.approx(10, rel=0.01)
     assert held(plan(78, 15, starts=(24,), host_cache="10GiB")) == pytest.approx([0, 10], rel=0.01)
