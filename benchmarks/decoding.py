@@ -1,56 +1,50 @@
-"""The decode loop alone: plain, with forced drafts, and with an adapter. It prints one line of JSON.
+"""The decode loop alone: plain, with drafts, or with an adapter. It prints one line of JSON.
 
 python -m benchmarks.decoding MODEL [--mtp FILE --forced-acceptance 0.7] [--lora-rank 16] [--profile]
 
-It starts 2,048 tokens into a blank context, and samples at random, so that routes do not repeat. Rates leave out
-the first step, as a client's do.
+It starts 2,048 tokens into a blank context, and samples at random, so that routes do not repeat. A rate is the median
+of three, and leaves out the first step, as a client's does.
 """
 
 import argparse
-import contextlib
 import json
 import statistics
 from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
 
 import ds4jax
 from benchmarks import streaming
 from benchmarks.profile import by_operation
 from benchmarks.tracing import launches
 from ds4jax.options import DraftOptions
-from ds4jax.runtime.runner import ModelRunner
 
-START, TOKENS, REPEATS, PROFILED_TOKENS = 2048, 256, 3, 8  # the profiler sees only a loop's first two turns, at most
+START, TOKENS, REPEATS = 2048, 384, 3
 
 
-def run(
-    args: argparse.Namespace, timing: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
-) -> streaming.Figures:
-    """Each measurement is made within `timing`, and is the median of a few."""
+def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambda _: None) -> streaming.Figures:
+    """`ready` is called between compiling and measuring."""
     engine = ds4jax.load(args.model, context=2 * START, prefill_chunk=512, mtp=args.mtp, mtp_vocab=args.mtp_vocab)
-    figures = streaming.Figures(engine=str(engine))
-
-    def measure(name: str, runner: ModelRunner, acceptance: float | None = None) -> None:
-        def decode(seed: int, tokens: int = TOKENS) -> streaming.Figures:
-            return streaming.decode(runner, engine, [0] * START, seed, tokens, acceptance)
-
-        with timing():
-            runs = list(map(decode, range(REPEATS)))
-            seconds = statistics.median(run["step_seconds"] for run in runs)
-            tokens = REPEATS * TOKENS / sum(run["steps"] for run in runs)
-            figures[name] = {"tokens/s": tokens / seconds, "ms a step": 1e3 * seconds, "tokens a step": tokens}
-            if args.profile:
-                print(f"{name}: {figures[name]}")
-                by_operation(launches(lambda: decode(0, PROFILED_TOKENS)))
-
-    measure("plain", streaming.warm_runner(engine, []))
-    if args.mtp:
-        drafting = streaming.warm_runner(engine, [], DraftOptions(spec=args.spec))
-        measure("drafts", drafting)
-        for acceptance in args.forced_acceptance:
-            measure(f"drafts, forced to {acceptance}", drafting, acceptance)
     if args.lora_rank:
         engine.model = ds4jax.add_lora(engine.model, args.lora_rank)
-        measure("adapter", streaming.warm_runner(engine, []))
+    runner = streaming.warm_runner(engine, [], args.mtp and DraftOptions(spec=args.spec))
+    runner.caches[:] = jax.tree.map(jnp.zeros_like, runner.caches)  # unwritten rows may hold anything
+
+    def decode(seed: int, acceptance: float | None, tokens: int = TOKENS) -> streaming.Figures:
+        return streaming.decode(runner, engine, [0] * START, seed, tokens, acceptance)
+
+    def measure(acceptance: float | None) -> streaming.Figures:
+        runs = [decode(seed, acceptance) for seed in range(REPEATS)]
+        seconds = statistics.median(run["step_seconds"] for run in runs)
+        tokens = REPEATS * TOKENS / sum(run["steps"] for run in runs)
+        return {"forced": acceptance, "tokens/s": tokens / seconds, "ms a step": 1e3 * seconds, "tokens a step": tokens}
+
+    ready(engine)
+    chances = [None, *args.forced_acceptance]
+    figures = {"engine": str(engine), "rates": list(map(measure, chances))}
+    if args.profile:  # of a loop, it shows one turn
+        by_operation(launches(lambda: decode(0, chances[-1], 8)))
     return figures
 
 

@@ -120,7 +120,7 @@ def measure(engine: ds4jax.Engine, args: argparse.Namespace, hit_rates: Sequence
             cold_share = min(1, cold_share * (1 - rate) / max(misses, 1e-3))
         force(engine, 1 - cold_share, disk_share=disk_share, groups=args.hot_groups)
         figures[f"decode {rate:.0%}"] = [decoded(steps) for steps in (WARM_STEPS, STEPS)][-1]
-        figures[f"prefill {args.turns[0]}, as {rate:.0%}"] = prefill(args.turns[0])
+        figures |= {f"prefill {count}, as {rate:.0%}": prefill(count) for count in args.turns[:1]}
     return figures
 
 
@@ -267,7 +267,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--mtp-vocab", type=int)
     parser.add_argument("--forced-acceptance", type=float, metavar="P")
     parser.add_argument("--prompt", type=int, default=PROMPT, metavar="TOKENS")
-    parser.add_argument("--turns", type=int, nargs="+", default=TURNS, metavar="TOKENS", help="which follow it")
+    parser.add_argument("--turns", type=int, nargs="*", default=TURNS, metavar="TOKENS", help="which follow it")
     parser.add_argument("--prefill", default="auto")
     parser.add_argument("--disk", action="store_true")
     parser.add_argument("--fingerprint", action="store_true", help="hash some logits, in place of timing")

@@ -1,6 +1,7 @@
 """Making this machine behave like a lesser one, or one with more RAM."""
 
 import collections
+import itertools
 import threading
 import time
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from ds4jax.experts.host import Deliver, HostCache
 from ds4jax.experts.link import CudaLink
 from ds4jax.experts.slots import Key
 from ds4jax.memory import machine
+from ds4jax.memory.plan import SLOT_PADDING, whole_pools
 from pallas_kernels import simt
 from pallas_kernels.paging.directory import Landed
 from pallas_kernels.simt import lowering
@@ -69,13 +71,13 @@ def slow_link(bytes_per_second: float, real_bytes_per_second: float) -> None:
         words: Array, tally: Array, moves: Array, sources: Array, landed: Landed | None = None, **options: Any
     ) -> Any:
         crosses = (jnp.arange(1, len(moves)) <= moves[0, 0]) & sources[1:].any(1)
-        crosses &= moves[1:, 0] != (landed.key if landed else -1)
+        crosses &= ~jnp.isin(moves[1:, 0], landed.keys if landed else -1)
         after = [landed.words] if landed else []  # a guess has the link until it has landed
         sources = delayed(sources, crosses.sum() * (added * words.shape[1]), *after)
         return fetch(words, tally, moves, sources, landed, **options)
 
-    def fetch_ahead_slowly(key: Array, address: Array, **options: Any) -> Landed:
-        return fetch_ahead(key, delayed(address, (key >= 0) * (added * options["record_words"])), **options)
+    def fetch_ahead_slowly(keys: Array, sources: Array, **options: Any) -> Landed:
+        return fetch_ahead(keys, delayed(sources, (keys >= 0).sum() * (added * options["record_words"])), **options)
 
     def upload_slowly(link: CudaLink, address: int, values: np.ndarray) -> None:
         nonlocal busy_until
@@ -106,14 +108,20 @@ def limit_pinning(size: str) -> None:
 
 def alias_ram(layers: int) -> None:
     """Before loading a model that was made with `--alias 1`. RAM seems to hold every expert, but each pool stores only
-    so many layers of them, and the other layers have the same addresses.
+    so many layers of each layout, and the other layers have the same addresses.
     """
 
     class AliasedCache(HostCache):
         def __init__(self, files: Any, record_words: int, slots: int, *operands: Any, **options: Any) -> None:
-            stored = min(slots, layers * files.config["expert_count"])
+            pools = *whole_pools(files, SLOT_PADDING), *whole_pools(files)  # a head's are resident
+            own = next(pool for pool in pools if pool.slot_words == record_words)
+            self._stored = dict[int, int]()  # for each layer, the one that stands for it
+            for layout in own.layouts:
+                alike = [layer for layer in own.layers if files.expert_layouts[layer] == layout]
+                self._stored |= dict(zip(alike, itertools.cycle(alike[:layers])))
+            stored = min(slots, len(set(self._stored.values())) * own.experts)
             super().__init__(files, record_words, stored, *operands, **options)
-            self._aliases, self._stored = slots - stored, dict[int, int]()  # for a layer, the one that is stored
+            self._aliases = slots - stored
 
         @property
         def pinned(self) -> int:
@@ -122,8 +130,6 @@ def alias_ram(layers: int) -> None:
         def fetch(self, keys: Sequence[Key], deliver: Deliver, **manner: Any) -> None:
             aliases = collections.defaultdict[Key, list[Key]](list)
             for layer, expert in keys:
-                if layer not in self._stored:
-                    self._stored[layer] = [*self._stored, layer][len(self._stored) % layers]
                 aliases[self._stored[layer], expert].append((layer, expert))
 
             def deliver_all(stored: Key, record: np.ndarray, from_disk: bool) -> None:

@@ -44,7 +44,7 @@ class ModelFiles(Protocol):
         """Returns one of `tensors` as packed rows: all of them, or a consecutive run."""
 
     def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"], *, direct: bool = False) -> None:
-        """Fills `out` with an expert's record. Several threads may call this at once.
+        """Fills the start of `out` with an expert's record. Several threads may call this at once.
 
         `direct` says that the caller keeps what it needs again, so the system's file cache need not.
         """

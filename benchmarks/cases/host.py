@@ -32,7 +32,7 @@ def paging_cases(tokens: int) -> Iterator[Case]:
         return ints(1 + ACTIVE, 2)
 
     def fetched() -> tuple[Any, ...]:
-        return ints(slots, words), ints(TALLY_SIZE), moves(), moves(), Landed(ints(1), ints(1, words))
+        return ints(slots, words), ints(TALLY_SIZE), moves(), moves(), Landed(ints(4), ints(4, words))
 
     def submitted() -> tuple[Any, ...]:
         return floats(tokens, EMBED), ints(tokens, ACTIVE), ints(tokens, ACTIVE), ints(), ints(), ints(2)
@@ -49,7 +49,7 @@ def paging_cases(tokens: int) -> Iterator[Case]:
     if tokens == 1:
         yield Case("fetch", fetch, fetched, 0, 0, in_place=2)
         ahead = functools.partial(fetch_ahead, record_words=words)
-        yield Case("fetch ahead", ahead, lambda: (ints(1), ints(2)), 0, 0)
+        yield Case("fetch ahead", ahead, lambda: (ints(4), ints(4, 2)), 0, 0)
         logging = functools.partial(locate, keys=layers * EXPERTS, logs=True)
         yield Case("locate the rest", await_answers, lambda: (moves(), moves(), ints(2), ints(TALLY_SIZE)), 0, 0)
         hinting = functools.partial(locate, keys=layers * EXPERTS, hints=True, in_ram=True)

@@ -19,7 +19,8 @@ the rows are zero, and reading them never waits for the disk.
     python -m benchmarks.synthetic v41.gguf --model v4.1 --shape full --alias 1     # 13.9 GB
 
 `--set layers=8` makes V4 or Qwen shallower.
-`--set period=4` repeats Qwen's types every four layers, which compiles sooner.
+`--set period=4` repeats Qwen's types every four layers, which compiles sooner. With `expert_period=48` too,
+its experts keep all their types.
 """
 
 import argparse

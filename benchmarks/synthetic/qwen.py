@@ -124,15 +124,18 @@ def layer_of(name: str) -> int:
 
 
 def _types(s: QwenShape, seed: int, tensors: list[Expected]) -> Iterator[str]:
+    def place(name: str) -> int:
+        return layer_of(name) % (s.expert_period if s.expert_period and "_exps" in name else s.period)
+
     turns = collections.defaultdict[str, set[int]](set)  # the places in the period at which each kind of tensor comes
     for name, _, _ in tensors:
-        turns[_kind(name)].add(layer_of(name) % s.period)
+        turns[_kind(name)].add(place(name))
     for name, shape, role in tensors:
         if (kind := _kind(name)) in TYPES or role is Role.EXACT:
             yield TYPES.get(kind, "F32" if len(shape) == 1 else "BF16")
             continue
         deal = _dealt(SHARES.get(kind, MIXED), len(turns[kind]), seed, kind.replace("up_exps", "gate_exps"))
-        yield deal[sorted(turns[kind]).index(layer_of(name) % s.period)]
+        yield deal[sorted(turns[kind]).index(place(name))]
 
 
 def _spread(s: QwenShape, kind: str, columns: int) -> tuple[float, float]:

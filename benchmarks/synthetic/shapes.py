@@ -85,6 +85,7 @@ class QwenShape:
     layers: int = 48
     interval: int = 4  # One layer in so many is attention.
     period: int = 48  # Layers so far apart have the same types, and so can share a compiled program.
+    expert_period: int = 0  # If not 0, the routed experts have this period instead.
     floats: int = 0  # If not 0, every tensor is F32.
     vocab: int = 248320
     embd: int = 2560

@@ -88,8 +88,7 @@ class HostCache:
         return self._slots.claim(lambda evicted: self.publish(evicted, None))
 
     def _read(self, key: Key, slot: int) -> Future[None]:
-        record = self.memory[slot, : self._files.expert_layouts[key[0]].record_words]
-        return self.readers.submit(self._files.read_expert, *key, record, direct=self._direct)
+        return self.readers.submit(self._files.read_expert, *key, self._record(slot), direct=self._direct)
 
     def _record(self, slot: int) -> np.ndarray:
         return self.memory[slot, : self.record_words]

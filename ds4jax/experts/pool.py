@@ -23,6 +23,7 @@ from pallas_kernels.quant import ExpertLayout
 
 PROFILE_HALF_LIFE_TOKENS = 16384
 DECAYS = 0.5 ** (1 / HALF_LIFE_TOKENS), 0.5 ** (1 / PROFILE_HALF_LIFE_TOKENS)
+GUESSED_BYTES, MAX_GUESSES = 8 << 20, 4  # for a layer: about what crosses the link while one runs
 MIN_PREFETCH_SHARE = 0.4  # of the misses, for the link. On a slower one, the CPU is done before a guess has arrived
 
 Keys = Int[np.ndarray, "count 2"]  # layer, expert
@@ -46,9 +47,9 @@ class Cache(NamedTuple):
     sharing: Sharing | None  # if it has workers
 
 
-def _lookups(keys: Int32[Array, " count"], wanted: Bool[Array, ""]) -> Int32[Array, "moves 2"]:
-    """Moves that only name these keys, for `locate`; or none."""
-    return jnp.pad(jnp.append(wanted * keys.size, keys)[:, None], ((0, 0), (0, 1))).astype(jnp.int32)
+def _lookups(keys: Int32[Array, " keys"], count: Int32[Array, ""] | int) -> Int32[Array, "moves 2"]:
+    """Moves that only name the first of these keys, for `locate`."""
+    return jnp.pad(jnp.append(count, keys)[:, None], ((0, 0), (0, 1))).astype(jnp.int32)
 
 
 @jax.tree_util.register_dataclass
@@ -125,9 +126,9 @@ class Pool:
 
     @jax.named_scope("prefetch")
     def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"]) -> "Pool":
-        """Fetches the first absent guess that RAM has, into a place of its own: a wrong one displaces nothing.
+        """Fetches the first absent guesses that RAM has, into places of their own: a wrong one displaces nothing.
 
-        One record takes about as long as a layer, so it has arrived when the next `run` may need it. The host is told
+        They take about as long as a layer, so they have arrived when the next `run` may need them. The host is told
         of the other absent guesses, so that it can start to read one from disk.
         """
         assert self.cache and self.pager
@@ -137,16 +138,21 @@ class Pool:
         absent = (guess >= 0) & (self.directory.slots[row, guess] < 0)
         if not self.pager.complete:
             guess, absent = guess[:ROUND], absent[:ROUND]
-            hinted = _lookups(row * self.experts + jnp.where(absent, guess, guess[absent.argmax()]), absent.any())
+            wanted = row * self.experts + jnp.where(absent, guess, guess[absent.argmax()])
+            hinted = _lookups(wanted, absent.any() * guess.size)
             absent &= self._locate(hinted, hinted, hints=True)[1:].any(1)
         if self.cache.sharing:
             absent &= self.cache.sharing.terms[0] >= MIN_PREFETCH_SHARE
-        first = jnp.where(absent, jnp.arange(guess.size) * self.experts + guess, guess.size * self.experts).min()
-        key = jnp.where(first < guess.size * self.experts, row * self.experts + first % self.experts, -1)
+        ranked, none, firsts = jnp.arange(guess.size) * self.experts + guess, guess.size * self.experts, []
+        for _ in range(min(guess.size, MAX_GUESSES, max(1, GUESSED_BYTES // self.slot_bytes))):
+            firsts.append(jnp.where(absent, ranked, none).min())
+            absent &= guess != firsts[-1] % self.experts
+        first = jnp.stack(firsts)
+        keys, count = row * self.experts + first % self.experts, sum(one < none for one in firsts)
         # After the tally, so that the misses of the layer before have the bus to themselves.
-        source = self._locate(_lookups(key[None], key >= 0), self.cache.tally)[1]
-        key = jnp.where(source.any(), key, -1)
-        landed = fetch_ahead(key[None], source, record_words=self.words.shape[1], backend=self.backend)
+        sources = self._locate(_lookups(keys, count), self.cache.tally)[1:]
+        keys = jnp.where((first < none) & sources.any(1), keys, -1)
+        landed = fetch_ahead(keys, sources, record_words=self.words.shape[1], backend=self.backend)
         return dataclasses.replace(self, landed=landed)
 
     def _locate(self, moves: Int32[Array, "moves 2"], after: Array, **manner: bool) -> Int32[Array, "moves 2"]:
@@ -208,10 +214,10 @@ class Pool:
         address, number, terms = map(jnp.asarray, self.cache.sharing)
         keys, readers = row * self.experts + jnp.arange(self.experts), jnp.full(self.experts, EITHER)
         if not self.pager.complete:
-            asked = _lookups(keys, ((chosen >= 0) & (self.directory.slots[row, chosen] < 0)).any())
+            asked = _lookups(keys, ((chosen >= 0) & (self.directory.slots[row, chosen] < 0)).any() * keys.size)
             readers = self._locate(asked, asked, in_ram=True)[1:, 1]
-        if self.landed:  # which is here already
-            readers = jnp.where(keys == self.landed.key, NOBODY, readers)
+        if self.landed:  # which are here already
+            readers = jnp.where((keys[:, None] == self.landed.keys).any(1), NOBODY, readers)
         split = Split(readers, terms)
         directory, slots, moves = place(self.directory, row, chosen, split, decays=DECAYS, backend=self.backend)
         tickets = submit_job(x, chosen, slots, row * self.experts, number, address, limit=limit, backend=self.backend)

@@ -172,7 +172,7 @@ class _Calls:
             address, tally = jnp.array(address_of(memory)), jnp.zeros(TALLY_SIZE, jnp.int32)
             sources = locate(moves, address, tally, keys=EXPERTS, backend="gpu")
             await_answers(moves, sources, address, tally, backend="gpu")
-            landed = fetch_ahead(moves[1, :1], sources[1], record_words=PAGE_WORDS, backend="gpu")
+            landed = fetch_ahead(moves[1, :1], sources[1:2], record_words=PAGE_WORDS, backend="gpu")
             pool = self._words(owners.size, PAGE_WORDS)
             jax.block_until_ready(fetch(pool, tally, moves, sources, landed, backend="gpu"))
             jax.effects_barrier()  # the records must outlast their check

@@ -49,12 +49,12 @@ def _attend(
 def windowed_attention(
     cotangent: Array, result: Array, *, backend: str, recent_slots: Slots, row_slots: Slots, **arguments: Any
 ) -> dict[str, Any]:
-    """On a GPU its products are in TF32."""
+    """On a GPU the operands of its products are rounded to bfloat16."""
     if arguments["rope_positions"] is None:
         arguments["rope_positions"] = arguments["positions"]
     own = {name: arguments.pop(name) for name in ("queries", "positions", "row_counts", "selected", "rope_positions")}
     shared = {name: arguments.pop(name) for name in ("sinks", "recent", "rows")}
-    arguments["precision"] = "default" if backend == "gpu" else "highest"
+    arguments["precision"] = "BF16_BF16_F32" if backend == "gpu" else "highest"
 
     def attend(recent: Array, rows: Rows, **operands: Any) -> Array:
         rows = decode(take_slots(rows, row_slots), jnp.float32)

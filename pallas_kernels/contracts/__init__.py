@@ -136,7 +136,9 @@ def _fetched(reference: Reference, result: Any, moves: Array, sources: Array, **
 
 
 def _landed(reference: Reference, result: Any, **operands: Any) -> Array:
-    return error_of(result.words, (reference(**operands) if reference else result).words, result.key >= 0, axes=0)
+    return error_of(
+        result.words, (reference(**operands) if reference else result).words, result.keys[:, None] >= 0, axes=0
+    )
 
 
 def _posted(reference: Any, result: Array, address: Array, step: Array, report: Array) -> Array:

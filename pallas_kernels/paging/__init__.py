@@ -90,11 +90,14 @@ def fetch(
 
 
 @operation("record_words")
-def fetch_ahead(key: Int32[Array, "1"], address: Int32[Array, "2"], *, record_words: int, backend: Backend) -> Landed:
-    """Fetches the record at `address`, if `key` is not −1. It leaves most of a GPU free."""
+def fetch_ahead(
+    keys: Int32[Array, " guesses"], addresses: Int32[Array, "guesses 2"], *, record_words: int, backend: Backend
+) -> Landed:
+    """Fetches the record at each address whose key is not −1. It leaves most of a GPU free."""
     if backend == "reference":
-        return Landed(key, reference.read(jnp.where(key >= 0, address, 0), record_words))
-    return Landed(key, fetch_gpu.fetch_ahead(key, address, record_words))
+        records = [reference.read(address, record_words) for address in jnp.where(keys[:, None] >= 0, addresses, 0)]
+        return Landed(keys, jnp.concatenate(records))
+    return Landed(keys, fetch_gpu.fetch_ahead(keys, addresses, record_words))
 
 
 @operation("limit")

@@ -35,10 +35,10 @@ class Directory(NamedTuple):
 
 
 class Landed(NamedTuple):
-    """A record that was fetched on a guess."""
+    """Records that were fetched on a guess."""
 
-    key: Int32[Array, "1"]  # −1 if there is none
-    words: Int32[Array, "1 record"]
+    keys: Int32[Array, " guesses"]  # all different, or −1 where there is none
+    words: Int32[Array, "guesses record"]
 
 
 class Split(NamedTuple):

@@ -35,15 +35,17 @@ def _from_host(address: tuple[Operand, Operand], record_words: int) -> Callable[
     return functools.partial(load_remote, address, record_words, 0, volatile=True)
 
 
-def fetch_ahead(key: Array, address: Array, record_words: int) -> Array:
+def fetch_ahead(keys: Array, addresses: Array, record_words: int) -> Array:
     blocks = min(AHEAD_BLOCKS, pl.cdiv(record_words, TILE_WORDS))
 
-    @simt.kernel("fetch_ahead", blocks=blocks, out=jax.ShapeDtypeStruct((1, record_words), jnp.int32))
-    def kernel(block: Array, key_gmem: jax.Ref, address_gmem: jax.Ref, out_gmem: jax.Ref) -> None:
-        read = _from_host((address_gmem[0], address_gmem[1]), record_words)
-        pl.when(key_gmem[0] >= 0)(lambda: _copy(read, out_gmem, 0, block, blocks))
+    @simt.kernel("fetch_ahead", blocks=blocks, out=jax.ShapeDtypeStruct((keys.size, record_words), jnp.int32))
+    def kernel(block: Array, keys_gmem: jax.Ref, addresses_gmem: jax.Ref, out_gmem: jax.Ref) -> None:
+        @pl.loop(0, keys.size)
+        def _(guess: Array) -> None:
+            read = _from_host((addresses_gmem[guess, 0], addresses_gmem[guess, 1]), record_words)
+            pl.when(keys_gmem[guess] >= 0)(lambda: _copy(read, out_gmem, guess, block, blocks))
 
-    return kernel(key, address)
+    return kernel(keys, addresses)
 
 
 def fetch(pool: Array, tally: Array, moves: Array, sources: Array, landed: Landed | None) -> tuple[Array, Array]:
@@ -54,7 +56,7 @@ def fetch(pool: Array, tally: Array, moves: Array, sources: Array, landed: Lande
     def kernel(block: Array, pool_gmem: jax.Ref, tally_gmem: jax.Ref, moves_gmem: jax.Ref, *refs: jax.Ref) -> None:
         sources_gmem, *landed_gmem = refs
         me, start, count = simt.thread(), microseconds(), moves_gmem[0, 0]
-        guess = landed_gmem[0][0] if landed_gmem else jnp.int32(-1)
+        guesses = [landed_gmem[0][index] for index in range(landed.keys.size if landed else 0)]
 
         def keeps() -> Registers:
             """Block 0 keeps the counts, a thread for each; the thread after those keeps its block's time."""
@@ -67,14 +69,16 @@ def fetch(pool: Array, tally: Array, moves: Array, sources: Array, landed: Lande
             (key, slot), source = ((ref[1 + index, 0], ref[1 + index, 1]) for ref in (moves_gmem, sources_gmem))
             copy = functools.partial(_copy, target_gmem=pool_gmem, slot=slot, block=block, blocks=blocks)
             known = (source[0] | source[1]) != 0
-            pl.when(known & (key != guess))(lambda: copy(_from_host(source, record_words)))
+            row = sum((place * (key == own).astype(jnp.int32) for place, own in enumerate(guesses, 1)), jnp.int32(-1))
+            pl.when(known & (row < 0))(lambda: copy(_from_host(source, record_words)))
             if landed_gmem:
-                pl.when(known & (key == guess))(lambda: copy(functools.partial(simt.load, landed_gmem[1], 0, width=4)))
-            return counts[0] + known.astype(jnp.int32), counts[1] + (known & (key == guess)).astype(jnp.int32)
+                pl.when(known & (row >= 0))(lambda: copy(functools.partial(simt.load, landed_gmem[1], row, width=4)))
+            return counts[0] + known.astype(jnp.int32), counts[1] + (known & (row >= 0)).astype(jnp.int32)
 
         made, right = lax.fori_loop(0, count, move, (jnp.int32(0), jnp.int32(0)))
         gain = (microseconds() - start) * jnp.minimum(made, 1)
-        for index, number in enumerate((found, made, (guess >= 0).astype(jnp.int32), right)):
+        guessed = sum(((own >= 0).astype(jnp.int32) for own in guesses), jnp.int32(0))
+        for index, number in enumerate((found, made, guessed, right)):
             gain = simt.where(me.id.equals(index), number, gain)
         simt.store(tally_gmem, 0, column, mask=keeps(), values=earlier + gain)
 

@@ -90,13 +90,14 @@ def await_answers(moves: Array, sources: Array, address: Array, after: Array) ->
 
 def fetch(pool: Array, tally: Array, moves: Array, sources: Array, landed: Landed | None) -> tuple[Array, Array]:
     (count, found), keys, slots = moves[0], moves[1:, 0], moves[1:, 1]
-    guess, known = landed.key[0] if landed else jnp.array(-1), sources[1:].any(1) & (jnp.arange(keys.size) < count)
+    guesses, known = landed.keys if landed else jnp.array([-1]), sources[1:].any(1) & (jnp.arange(keys.size) < count)
 
     def move(turn: Array, pool: Array) -> Array:
         index = jnp.flatnonzero(known, size=keys.size)[turn]
         record = read(sources[1 + index], pool.shape[1])
-        record = jnp.where(keys[index] == guess, landed.words, record) if landed else record
+        guessed = guesses == keys[index]
+        record = jnp.where(guessed.any(), landed.words[guessed.argmax()], record) if landed else record
         return pool.at[slots[index]].set(record[0])
 
-    counts = jnp.stack([found, known.sum(), guess >= 0, (known & (keys == guess)).sum()])
+    counts = jnp.stack([found, known.sum(), (guesses >= 0).sum(), (known & jnp.isin(keys, guesses)).sum()])
     return lax.fori_loop(0, known.sum(), move, pool), tally.at[:WAITED].add(counts)

@@ -64,7 +64,7 @@ def test_a_kernel_comes_back_whole(folder, monkeypatch):
     def program():
         return lower(operation("record_words")(fetch_ahead.__wrapped__.__wrapped__), key, address, record_words=4)
 
-    key, address = np.zeros(1, np.int32), np.zeros(2, np.int32)
+    key, address = np.zeros(1, np.int32), np.zeros((1, 2), np.int32)
     first = program()
     monkeypatch.setattr("pallas_kernels.paging.fetch_gpu.fetch_ahead", None)
     assert "mosaic_gpu" in first[0] and program() == first

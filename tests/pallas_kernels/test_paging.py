@@ -129,12 +129,14 @@ def test_locate_logs_the_keys_and_which_of_them_have_no_address(run, count, post
 @pytest.mark.parametrize(("words", "guess"), [(4, None), (TILE_WORDS, 0), (TILE_WORDS, 1), (TILE_WORDS + 4, 3)])
 def test_fetch_fills_the_named_slots_and_no_others(run, words, guess):
     host = Host(5, words, range(5))
-    landed = None if guess is None else Landed(jnp.array([guess]), jnp.full((1, words), 7))
+    landed = (
+        None if guess is None else Landed(jnp.array([-1, 2, guess]), jnp.outer(jnp.arange(5, 8), jnp.ones(words, int)))
+    )
     want = np.stack([host.records[4], np.full(words, -1), np.full(words, 7) if guess == 3 else host.records[3]])
     blank = jnp.full((3, words), -1), jnp.ones(TALLY_SIZE, jnp.int32)
     pool, tally = run(fetch, *blank, MOVES, host.locate(on_references, MOVES), landed)
     np.testing.assert_array_equal(pool, want)
-    assert (tally[:WAITED] - 1).tolist() == [9, 2, guess is not None, guess == 3]
+    assert (tally[:WAITED] - 1).tolist() == [9, 2, 2 * (guess is not None), guess == 3]
 
 
 @BOTH
@@ -163,11 +165,12 @@ def test_the_device_waits_for_the_hosts_answer_even_as_its_count_wraps(run, answ
 
 
 @BOTH
-@pytest.mark.parametrize("number", [0, 2])
-def test_fetch_ahead_gives_the_record(run, number):
+@pytest.mark.parametrize("keys", [[0], [2, -1, 1]])
+def test_fetch_ahead_gives_the_records(run, keys):
     host = Host(3, words := AHEAD_BLOCKS * TILE_WORDS + 4, [])
-    landed = run(fetch_ahead, jnp.array([number]), address_of(host.records[number]), record_words=words)
-    np.testing.assert_array_equal(landed.words[0], host.records[number])
+    addresses = np.stack([address_of(host.records[key]) * (key >= 0) for key in keys])
+    landed = run(fetch_ahead, jnp.array(keys), addresses, record_words=words)
+    np.testing.assert_array_equal(landed.words[::2], host.records[keys[::2]])
 
 
 @BOTH
