@@ -7,15 +7,17 @@ of three, and leaves out the first step, as a client's does.
 """
 
 import argparse
+import functools
 import json
 import statistics
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import ds4jax
-from benchmarks import streaming
+from benchmarks import slots, streaming
 from benchmarks.profile import by_operation
 from benchmarks.tracing import launches
 from ds4jax.options import DraftOptions
@@ -25,10 +27,11 @@ START, TOKENS, REPEATS = 2048, 384, 3
 
 def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambda _: None) -> streaming.Figures:
     """`ready` is called between compiling and measuring."""
-    engine = ds4jax.load(args.model, context=2 * START, prefill_chunk=512, mtp=args.mtp, mtp_vocab=args.mtp_vocab)
+    files = {"mtp": args.mtp, "mtp_vocab": args.mtp_vocab, "mmproj": args.mmproj}
+    engine = ds4jax.load(args.model, context=2 * START, prefill_chunk=START, **files)
     if args.lora_rank:
         engine.model = ds4jax.add_lora(engine.model, args.lora_rank)
-    runner = streaming.warm_runner(engine, [], args.mtp and DraftOptions(spec=args.spec))
+    runner = streaming.warm_runner(engine, [START] * args.prefill, args.mtp and DraftOptions(spec=args.spec))
     runner.caches[:] = jax.tree.map(jnp.zeros_like, runner.caches)  # unwritten rows may hold anything
 
     def decode(seed: int, acceptance: float | None, tokens: int = TOKENS) -> streaming.Figures:
@@ -42,7 +45,11 @@ def run(args: argparse.Namespace, ready: Callable[[ds4jax.Engine], None] = lambd
 
     ready(engine)
     chances = [None, *args.forced_acceptance]
-    figures = {"engine": str(engine), "rates": list(map(measure, chances))}
+    figures: streaming.Figures = {"engine": str(engine), "rates": list(map(measure, chances))}
+    if args.prefill:
+        prompts = np.random.default_rng(0).integers(0, engine.tokenizer.size, (2 * REPEATS - 1, START)).tolist()
+        runs = [streaming.timed(engine, START, functools.partial(slots.prefill, runner, own)) for own in prompts]
+        figures["prefill"] = START / statistics.median(run["seconds"] for run in runs)
     if args.profile:  # of a loop, it shows one turn
         by_operation(launches(lambda: decode(0, chances[-1], 8)))
     return figures
@@ -56,6 +63,8 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--spec", type=int)
     parser.add_argument("--forced-acceptance", type=float, nargs="+", default=[], metavar="P")
     parser.add_argument("--lora-rank", type=int)
+    parser.add_argument("--mmproj", help="an image encoder, which text should not notice")
+    parser.add_argument("--prefill", action="store_true", help="also time a prompt of 2,048 tokens")
     parser.add_argument("--profile", action="store_true", help="also print GPU time by operation")
     return parser
 

@@ -1,7 +1,6 @@
 """CPU threads that compute some of a layer's missed experts where they lie in RAM, while the link carries the rest."""
 
 import ctypes
-import statistics
 import threading
 import time
 from collections.abc import Sequence
@@ -42,7 +41,10 @@ def _scratch(pairs: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def expert_seconds(layout: ExpertLayout, records: Int32[np.ndarray, "slots stride"]) -> float:
-    """What the threads take for one token and one expert. It goes through the records, so as to read them from RAM."""
+    """What the threads take for one token and one expert. It goes through the records, so as to read them from RAM.
+
+    It is the best time, since other programs may be busy for a while.
+    """
     x = np.ones(cpu.whole_units(layout.gate.columns), np.float32)
     out, described = np.zeros((TIMED_EXPERTS, layout.down.rows), np.float32), describe(layout, records.shape[1])
     scratch, times = _scratch(TIMED_EXPERTS, layout.down.columns), []
@@ -51,7 +53,7 @@ def expert_seconds(layout: ExpertLayout, records: Int32[np.ndarray, "slots strid
         sizes, start = (ctypes.c_int64(1), ctypes.c_int64(TIMED_EXPERTS)), time.perf_counter()
         cpu.library().run_experts(*arrays, *sizes, ctypes.c_float(np.inf), *(array.ctypes for array in scratch))
         times.append(time.perf_counter() - start)
-    return statistics.median(times) / TIMED_EXPERTS
+    return min(times) / TIMED_EXPERTS
 
 
 class Workers:

@@ -22,7 +22,7 @@ from pallas_kernels.norm import inverse_rms
 from pallas_kernels.quant import QuantMatrix
 from pallas_kernels.quant.formats import F32
 
-MAX_FUSED_RANK = 32
+MAX_FUSED_RANK, MAX_FUSED_SPLITS = 32, 2
 
 Hidden = Float[Array, "batch tokens embed"]
 Streams = Float32[Array, "batch tokens streams embed"]
@@ -73,7 +73,10 @@ class Adapter(nnx.Module):
         """What it adds to each name's output."""
         tokens, a = x.shape[:-1], self.lora_a[...]
         if projected:
-            low = _as_product(lax.stop_gradient(projected.total()), x, a)[..., None, :]
+            total = lax.stop_gradient(projected.total())
+            # Or XLA would add all the splits up again for each output.
+            total = lax.optimization_barrier(total) if projected.splits > MAX_FUSED_SPLITS else total
+            low = _as_product(total, x, a)[..., None, :]
         else:
             low = dot("...gc,rc->...gr", x.reshape(*tokens, groups, -1), a)
 
@@ -86,6 +89,12 @@ class Adapter(nnx.Module):
 
         parts = zip(self.names, jnp.split(self.scale * low, len(self.names), -1), self.lora_b.get_value(), strict=True)
         return {name: second(low, b).reshape(*tokens, -1) for name, low, b in parts}
+
+
+def _joined(added: Mapping[str, Array], names: Sequence[str], sizes: Sequence[int], tokens: tuple[int, ...]) -> Array:
+    """With zeros for the names that have no adapter."""
+    pairs = zip(names, sizes, strict=True)
+    return jnp.concatenate([added.get(name, jnp.zeros((*tokens, size))) for name, size in pairs], axis=-1)
 
 
 class Linear(nnx.Module):
@@ -119,8 +128,7 @@ class Linear(nnx.Module):
 
     def added(self, x: Float[Array, "*tokens inputs"], groups: int = 1) -> Float32[Array, "*tokens _"]:
         """By the adapter, to the output."""
-        added, sizes = self.adapter(x, groups) if self.adapter else {}, zip(self.names, self.sizes, strict=True)
-        return jnp.concatenate([added.get(name, jnp.zeros((*x.shape[:-1], size))) for name, size in sizes], axis=-1)
+        return _joined(self.adapter(x, groups) if self.adapter else {}, self.names, self.sizes, x.shape[:-1])
 
     def rows(self, indices: Int32[Array, "*tokens"]) -> Float32[Array, "*tokens inputs"]:
         """Of a layer with one name."""
@@ -132,19 +140,19 @@ class Linear(nnx.Module):
 
     def projections(self) -> list[Projection]:
         own = [Projection(matrix, self.dtype) for matrix in self.matrices]
-        return [*own, self.adapter.projection()] if self.adapter else own
+        return [self.adapter.projection(), *own] if self.adapter else own  # the first to start is soon hidden
 
     def outputs(self, x: Float[Array, "*tokens inputs"], products: Sequence[Partial]) -> list[Partial]:
         """From one result for each projection of `x` to one for each name."""
-        outputs: list[Partial] = []
-        for product in products[: len(self.matrices)]:
-            sizes = self.sizes[len(outputs) :]
-            outputs += product.cut(sizes[: list(itertools.accumulate(sizes)).index(product.shape[-1]) + 1])
-        added = self.adapter(x, projected=products[-1]) if self.adapter else {}
-        return [
-            Partial.of((y.total() + added[name]).astype(y.parts.dtype)) if name in added else y
-            for name, y in zip(self.names, outputs, strict=True)
-        ]
+        added, outputs = self.adapter(x, projected=products[0]) if self.adapter else {}, list[Partial]()
+        for product in products[-len(self.matrices) :]:
+            rest = self.sizes[len(outputs) :]
+            sizes = rest[: list(itertools.accumulate(rest)).index(product.shape[-1]) + 1]
+            if added.keys() & (names := self.names[len(outputs) :][: len(sizes)]):
+                total = product.total() + _joined(added, names, sizes, x.shape[:-1])
+                product = Partial.of(total.astype(product.parts.dtype))
+            outputs += product.cut(sizes)
+        return outputs
 
     def tied(self, name: str) -> "Linear":
         """A layer with the same weights, which can have an adapter of its own."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,7 @@ STEPPING = OPTIONS | {
     "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper,dynamic-slice-annotator",
 }
 OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launches wait only for what they read
+TRACING_GC_THRESHOLD = 100_000
 
 program = functools.partial(jax.jit, compiler_options=OPTIONS)
 compilers = ThreadPoolExecutor(min(12, os.cpu_count() or 1), "ds4jax-compile")
@@ -51,6 +53,18 @@ def compiling_kernels(device: jax.Device) -> Iterator[None]:
         yield
     finally:
         exports.on_new.reset(earlier)
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Tracing makes millions of objects that last, and the collector's passes over them take a seventh of its time."""
+    if (usual := gc.get_threshold()[0]) and usual < TRACING_GC_THRESHOLD:
+        gc.set_threshold(TRACING_GC_THRESHOLD)
+    try:
+        yield
+    finally:
+        if usual < TRACING_GC_THRESHOLD:
+            gc.set_threshold(usual)
 
 
 @contextlib.contextmanager

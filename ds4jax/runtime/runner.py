@@ -212,6 +212,7 @@ class ModelRunner:
                 return self._decoder.feed(self.caches, position, token, list(images))
             return only(self.model.pipeline.decode(self.caches, self._batch(0, position, [token], 1, images), ())[0])
 
+    @programs.collecting_seldom()
     def warm_up(
         self,
         sizes: Iterable[int],

@@ -35,8 +35,9 @@ class Cut(NamedTuple):
 
 
 def cut(product: Product, tiles: int) -> Cut:
-    decoder = product.decoder
-    steps, least = product.matrix.columns // decoder.step_columns, max(1, 2 * ROUND_PIECES // decoder.pieces)
+    # A piece of float32 takes the registers of two, and every job of a launch is given as many as the greediest.
+    decoder, pieces = product.decoder, product.decoder.pieces * (2 if product.matrix.format.name == "F32" else 1)
+    steps, least = product.matrix.columns // decoder.step_columns, max(1, 2 * ROUND_PIECES // pieces)
     warps = tiles * pl.cdiv(product.matrix.rows, 8 * product.rows_per_thread(1))
     largest = 2 if steps % WARPS == 2 and not product.up else WARPS  # splits then leave no warp idle
     team = next(n for n in (1, 2, WARPS) if n * warps >= ENOUGH_WARPS or n * least >= steps or n == largest)
@@ -44,7 +45,7 @@ def cut(product: Product, tiles: int) -> Cut:
     options = [n for n in range(1, MAX_SPLITS + 1) if n == 1 or (turns % n == 0 and turns >= n * least)]
     splits = 1 if product.up else next((n for n in options if n * team * warps >= ENOUGH_WARPS), options[-1])
     turns //= splits
-    most = turns if turns * decoder.pieces <= ONE_ROUND_PIECES else max(1, ROUND_PIECES // decoder.pieces)
+    most = turns if turns * pieces <= ONE_ROUND_PIECES else max(1, ROUND_PIECES // pieces)
     round_steps = max(n for n in range(1, most + 1) if turns % n == 0)
     return Cut(team, splits, turns // round_steps, round_steps)
 

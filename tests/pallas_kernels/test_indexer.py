@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -77,13 +78,18 @@ def test_candidates_are_the_best_blocks_and_the_newest_and_later_layers_search_o
         )
         for _ in range(2)
     )
-    scores = [np.asarray(score_rows(*x, frequencies=FREQUENCIES, backend="reference")) for x in (first, later)]
+
+    def on_cpu(operation, *args, **options):
+        """Racecheck would take many minutes over XLA's kernels for these references."""
+        return operation(*jax.device_put(args, jax.devices("cpu")[0]), **options, backend="reference")
+
+    scores = [np.asarray(on_cpu(score_rows, *x, frequencies=FREQUENCIES)) for x in (first, later)]
 
     def best(scores, among, count):
         return sorted(sorted(among, key=lambda row: -scores[row])[:count])
 
     options = {"top": top, "block_rows": size, "frequencies": FREQUENCIES}
-    for run in on_kernels, lambda operation, *args, **named: operation(*args, **named, backend="reference"):
+    for run in on_kernels, on_cpu:
         selected, candidates = run(select_with_candidates, *first, blocks=blocks, **options)
         found = run(select_among, *later, candidates, **options)
         for index in np.ndindex(counts.shape):

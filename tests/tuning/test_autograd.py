@@ -65,7 +65,7 @@ def test_the_gradient_of_every_dense_tensor_matches_transformers(request, name):
 ALL = {"experts": 4, "experts_used": 4, "index_top_k": 128}
 ON_KERNELS = {
     "deepseek": dataclasses.replace(SHAPES["tiny"], layers=2, hash_layers=0, lead_ratio=4, window=16, **ALL),
-    "v4.1": dataclasses.replace(V41_SHAPES["tiny"], heads=8, layers=3, selectors=(1, 2), candidate_blocks=32, **ALL),
+    "v4.1": dataclasses.replace(V41_SHAPES["tiny"], heads=8, layers=3, selectors=(1, 2), candidate_blocks=64, **ALL),
     "qwen": dataclasses.replace(QWEN_SHAPES["tiny"], layers=2, interval=2, **ALL),
 }
 
@@ -74,7 +74,10 @@ ON_KERNELS = {
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_the_kernels_gradients_are_near_the_references_and_streaming_keeps_them(tmp_path, name):
     path = write_model(tmp_path / "model.gguf", ON_KERNELS[name], 1, None, 2)[0]
-    tokens, ways = np.random.default_rng(0).integers(3, 320, (1, 96)), [{"dtype": "float32"}, {}, {"expert_cache": 3}]
+    tokens, ways = (
+        np.random.default_rng(0).integers(3, 320, (1, 96)),
+        [{"dtype": "float32", "device": "cpu"}, {}, {"expert_cache": 3}],
+    )
     want, got, streamed = (gradients(ds4jax.load(path, context=128, **way), tokens)[0] for way in ways)
     errors, moved = ([error(one[name], other[name]) for name in want] for one, other in [(got, want), (streamed, got)])
 
