@@ -74,10 +74,8 @@ ON_KERNELS = {
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_the_kernels_gradients_are_near_the_references_and_streaming_keeps_them(tmp_path, name):
     path = write_model(tmp_path / "model.gguf", ON_KERNELS[name], 1, None, 2)[0]
-    tokens, ways = (
-        np.random.default_rng(0).integers(3, 320, (1, 96)),
-        [{"dtype": "float32", "device": "cpu"}, {}, {"expert_cache": 3}],
-    )
+    tokens = np.random.default_rng(0).integers(3, 320, (1, 96))
+    ways = {"dtype": "float32", "device": "cpu"}, {}, {"expert_cache": 3}
     want, got, streamed = (gradients(ds4jax.load(path, context=128, **way), tokens)[0] for way in ways)
     errors, moved = ([error(one[name], other[name]) for name in want] for one, other in [(got, want), (streamed, got)])
 
