@@ -48,7 +48,7 @@ def compiling_kernels(device: jax.Device) -> Iterator[None]:
         operands = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place) for x in function.in_avals)
         jax.jit(function.call).lower(*operands).compile(STEPPING)
 
-    earlier = exports.on_new.set(functools.partial(compilers.submit, compile))
+    earlier = exports.on_new.set(lambda function: compilers.submit(compile, function))
     try:
         yield
     finally:
