@@ -1,5 +1,6 @@
 """Instructions on one thread's registers. A *pair* is two bfloat16 values in a word, the first in the low half."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -23,9 +24,8 @@ def instruction(
             return [lowering.ptx(text, inputs, [dtype], pure=pure)[0] for inputs in zip(*operands, strict=True)]
 
         def run(*operands: Operand) -> Registers:
-            aligned = broadcast(*operands)
-            arrays = [x.value for x in aligned]
-            return Registers(primitive(twin, build, arrays, len(arrays[0]), dtype), aligned[0].shape)
+            inputs, shape = broadcast(*operands)
+            return Registers(primitive(twin, build, inputs, math.prod(shape), dtype), shape)
 
         return run
 

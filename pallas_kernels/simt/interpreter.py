@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 from jax.typing import DTypeLike
 
-from pallas_kernels.simt.lowering import THREADS
+from pallas_kernels.simt.lowering import THREADS, restored, traced
 from pallas_kernels.simt.races import Memory
 
 _twin = core.Primitive("twin")
@@ -23,7 +23,11 @@ _running: ContextVar[tuple[int, list[Memory]]] = ContextVar("running")  # a bloc
 
 def simulate(fn: Callable[..., Any], inputs: Sequence[Any], count: int = 0, dtype: DTypeLike = jnp.int32) -> Any:
     """The twin of `lowering.emit`: calls `fn` while running, with each array in NumPy and each ref as `Memory`."""
-    return _twin.bind(*inputs, fn=fn, count=count, dtype=np.dtype(dtype))
+
+    def run(*given: Any) -> Any:
+        return fn(*restored(inputs, given, lambda values: values[:, None].repeat(THREADS, 1)))
+
+    return _twin.bind(*traced(inputs), fn=run, count=count, dtype=np.dtype(dtype))
 
 
 def synchronise(*, copies_land: bool) -> None:

@@ -1,7 +1,7 @@
 """The bridge to MLIR: arrays of shape `[registers, 128]`, in which each thread holds one column."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,28 @@ from jaxlib.mlir.dialects import llvm, vector
 
 THREADS = 128
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "f32": "f"}
+
+
+class Spread(NamedTuple):
+    """The input `source[places]`, which its reader makes by itself. Every equation saved shortens a first start."""
+
+    source: jax.Array | np.ndarray  # registers; or a constant for each, the same in every thread
+    places: np.ndarray
+
+
+def traced(inputs: Sequence[Any]) -> list[Any]:
+    """All but the constants."""
+    return [y for x in inputs if not isinstance(y := x.source if isinstance(x, Spread) else x, np.ndarray)]
+
+
+def restored(inputs: Sequence[Any], given: Iterable[Any], constants: Callable[[np.ndarray], Any]) -> Iterator[Any]:
+    """Each input, from what is `given` for those that are `traced`. Registers are NumPy arrays, of any type."""
+    rest = iter(given)
+    for x in inputs:
+        if isinstance(x, Spread):
+            yield (constants(x.source) if isinstance(x.source, np.ndarray) else next(rest))[x.places]
+        else:
+            yield next(rest)
 
 
 def layout(count: int) -> Any:
@@ -29,21 +51,26 @@ def emit(build: Callable[..., Any], inputs: Sequence[Any], count: int = 0, dtype
 
     It returns the `count` scalars of the result.
     """
-    types = [plgpu.RefType() if isinstance(x, jax.Ref) else layout(x.shape[0]) for x in inputs]
+    types = [plgpu.RefType() if isinstance(x, jax.Ref) else layout(x.shape[0]) for x in traced(inputs)]
     result = plgpu.ShapeDtypeStruct((count, THREADS), jnp.dtype(dtype), layout=layout(count)) if count else None
 
     def scalars(x: Any) -> Any:
-        return x if isinstance(x, ir.Value) else [vector.extract(r, [], [0]) for r in x.registers]
+        return x if isinstance(x, ir.Value) else _objects([vector.extract(r, [], [0]) for r in x.registers])
+
+    def constants(values: np.ndarray) -> np.ndarray:
+        kind = mlir_type(values.dtype)
+        return _objects([mgpu.c(value, kind) for value in values.tolist()])
 
     @plgpu.inline_mgpu(arg_types=types, return_type=result)
     def lowered(_: Any, *args: Any) -> Any:
-        values = build(*map(scalars, args))
+        operands = restored(inputs, map(scalars, args), constants)
+        values = build(*(x if isinstance(x, ir.Value) else x.tolist() for x in operands))
         if not count:
             return None
         boxed = ir.VectorType.get((1,), mlir_type(dtype))
         return _fragments([vector.broadcast(boxed, value) for value in values], dtype)
 
-    return lowered(*inputs)
+    return lowered(*traced(inputs))
 
 
 def pick(arrays: Sequence[jax.Array], index: np.ndarray) -> jax.Array:
@@ -57,10 +84,12 @@ def pick(arrays: Sequence[jax.Array], index: np.ndarray) -> jax.Array:
     return lowered(*arrays)
 
 
+def _objects(values: Any) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
 def _fragments(registers: Any, dtype: DTypeLike) -> mgpu.FragmentedArray:
-    array = np.empty(len(registers), object)
-    for i, register in enumerate(registers):
-        array[i] = register
+    array = _objects(registers)
     return mgpu.FragmentedArray(
         _registers=array, _layout=layout(len(array)).to_mgpu(), _is_signed=mgpu.utils.is_signed(jnp.dtype(dtype))
     )

@@ -21,7 +21,7 @@ from pallas_kernels.simt.arithmetic import pack_pair
 from pallas_kernels.simt.interpreter import simulate, synchronise, undefined
 from pallas_kernels.simt.launch import interpreting, primitive
 from pallas_kernels.simt.races import Manner, Memory
-from pallas_kernels.simt.registers import THREADS, Operand, Registers, full
+from pallas_kernels.simt.registers import THREADS, Operand, Registers, full, spread
 
 _THREADS = np.arange(THREADS, dtype=np.int32)[:, None]  # who touches each of `[places, THREADS, width]`
 
@@ -32,7 +32,7 @@ class _Access:
     def __init__(self, ref: jax.Ref, row: Operand, column: Operand, offset: Any, width: int, *others: Any) -> None:
         self.shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in (row, column, offset)), *others)
         self.ref, self.width, self.offsets = ref, width, np.broadcast_to(offset, self.shape).ravel()
-        self.inputs = [ref, full(self.shape, row).value, full(self.shape, column).value]
+        self.inputs = [ref, spread(self.shape, row), spread(self.shape, column)]
         self.words = width * ref.dtype.itemsize // 4
         self.vector = f".v{self.words}.b32" if self.words > 1 else ".b32" if self.words else ".b16"
 
@@ -123,7 +123,7 @@ def word_at(table_smem: jax.Ref, place_bytes: Registers) -> Registers:
 
 
 def _write(opcode: str, manner: Manner, access: _Access, values: Registers, mask: Operand) -> None:
-    enabled = full(access.shape, mask).astype(jnp.int32).value
+    enabled = spread(access.shape, mask.astype(jnp.int32) if isinstance(mask, Registers | jax.Array) else mask)
     values = values.broadcast_to((*access.shape, access.width))
     if interpreting.value:
 

@@ -11,14 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.simt import lowering
 from pallas_kernels.simt.interpreter import simulate
 from pallas_kernels.simt.launch import interpreting, primitive
-from pallas_kernels.simt.lowering import THREADS
+from pallas_kernels.simt.lowering import THREADS, Spread
 
 WARPS = THREADS // 32
 
@@ -103,37 +102,46 @@ def stack(parts: Sequence[Registers], axis: int = 0) -> Registers:
     return _pick(parts, np.stack([numbers + i * numbers.size for i in range(len(parts))], axis))
 
 
-def _constants(values: np.ndarray) -> Registers:
-    # Through int64, so that a mask such as 0x80008000 wraps.
-    flat = values.ravel().astype(np.float32 if values.dtype.kind == "f" else np.int32)
+def _constants(x: Operand) -> np.ndarray:
+    """Through int64, so that a mask such as 0x80008000 wraps."""
+    return (values := np.asarray(x)).astype(np.float32 if values.dtype.kind == "f" else np.int32)
 
-    def build() -> list:
-        return [mgpu.c(v, lowering.mlir_type(flat.dtype)) for v in flat.tolist()]
 
-    return Registers(
-        primitive(lambda: flat[:, None].repeat(THREADS, 1), build, [], flat.size, flat.dtype), values.shape
-    )
+def spread(shape: tuple[int, ...], x: Operand) -> Spread:
+    """`full(shape, x).value`, for a primitive's input."""
+    if isinstance(x, jax.Array):
+        value = jnp.full((1, THREADS), x, x.dtype)
+        x = Registers(value if interpreting.value else plgpu.layout_cast(value, lowering.layout(1)), ())
+    source = x.value if isinstance(x, Registers) else _constants(x).ravel()
+    return Spread(source, np.broadcast_to(np.arange(len(source)).reshape(getattr(x, "shape", ())), shape).ravel())
 
 
 def full(shape: tuple[int, ...], x: Operand) -> Registers:
     """Any operand as registers of this shape."""
-    if isinstance(x, jax.Array):
-        value = jnp.full((1, THREADS), x, x.dtype)
-        x = Registers(value if interpreting.value else plgpu.layout_cast(value, lowering.layout(1)), ())
-    elif not isinstance(x, Registers):
-        x = _constants(np.asarray(x))
-    return x.broadcast_to(shape)
+    source, index = own = spread(shape, x)
+    if isinstance(source, np.ndarray):
+        return Registers(primitive(lambda x: x, lambda x: x, [own], index.size, source.dtype), shape)
+    return _pick([Registers(source, (len(source),))], index.reshape(shape))
 
 
-def broadcast(*operands: Operand) -> list[Registers]:
-    shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands))
-    return [full(shape, x) for x in operands]
+def _joint_shape(operands: Sequence[Operand]) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands))
+
+
+def broadcast(*operands: Operand) -> tuple[list[Spread], tuple[int, ...]]:
+    """As a primitive's inputs, and their shape."""
+    shape = _joint_shape(operands)
+    return [spread(shape, x) for x in operands], shape
 
 
 def apply(fn: Callable[..., jax.Array], *operands: Operand) -> Registers:
     """An elementwise function that Pallas can lower, such as `jnp.exp`."""
-    aligned = broadcast(*operands)
-    return Registers(fn(*(x.value for x in aligned)), aligned[0].shape)
+    shape = _joint_shape(operands)
+    numbers = [isinstance(x, int | float | np.number) for x in operands]
+    if fn is lax.select or all(numbers):  # which would not broadcast
+        numbers = [False] * len(operands)
+    pairs = zip(operands, numbers, strict=True)
+    return Registers(fn(*(_constants(x) if number else full(shape, x).value for x, number in pairs)), shape)
 
 
 where = functools.partial(apply, lax.select)

@@ -1,6 +1,7 @@
 """What lies outside a kernel's arrays: the host's memory, and the clock."""
 
 import ctypes
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsInt
@@ -50,8 +51,8 @@ def load_remote(
     Words that the host may have changed since the program began are `volatile`.
     """
     opcode = "ld.volatile.global" if volatile else "ld.global.nc.L1::no_allocate.L2::128B"
-    operands = broadcast(*address, row, column)
-    arrays, count = [x.value for x in operands], 4 * len(operands[0].value)
+    inputs, shape = broadcast(*address, row, column)
+    count = 4 * math.prod(shape)
 
     def twin(low: np.ndarray, high: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         line = words_at(np.array([low[0, 0], high[0, 0]]), int(rows[0, 0]) * row_words, row_words)
@@ -62,7 +63,7 @@ def load_remote(
         text += f"mad.wide.u32 a, $7, 4, a; {opcode}.v4.b32 {{$0,$1,$2,$3}}, [a];}}"
         return [x for inputs in zip(*operands, strict=True) for x in lowering.ptx(text, inputs, [jnp.int32] * 4)]
 
-    return Registers(primitive(twin, build, arrays, count, jnp.int32), (*operands[0].shape, 4))
+    return Registers(primitive(twin, build, inputs, count, jnp.int32), (*shape, 4))
 
 
 def store_remote(
@@ -80,7 +81,7 @@ def store_remote(
     The host may poll for a `release`, and then sees all that the block stored before. Every thread must take part.
     """
     opcode = "bar.sync 0; @p fence.acq_rel.sys; @p st.volatile.global" if release else "@p st.global"
-    operands = broadcast(*address, row, column, mask.astype(jnp.int32), *(words[..., i] for i in range(4)))
+    inputs, _ = broadcast(*address, row, column, mask.astype(jnp.int32), *(words[..., i] for i in range(4)))
 
     def twin(low: np.ndarray, high: np.ndarray, rows: np.ndarray, columns: np.ndarray, *rest: np.ndarray) -> None:
         line, own = words_at(np.array([low[0, 0], high[0, 0]]), int(rows[0, 0]) * row_words, row_words), rest[0] != 0
@@ -94,7 +95,7 @@ def store_remote(
         for inputs in zip(*operands, strict=True):
             lowering.ptx(text, inputs)
 
-    primitive(twin, build, [x.value for x in operands], 0, jnp.int32)
+    primitive(twin, build, inputs, 0, jnp.int32)
 
 
 def lead(count: SupportsInt, other: SupportsInt) -> int:
@@ -124,7 +125,7 @@ def await_remote(address: tuple[Array, Array], least: Array, seconds: float) -> 
         text += "setp.lt.and.u64 p, now, end, p; @p bra again; "
         return lowering.ptx(text + "mov.b32 $0, word;}", [scalars[0] for scalars in operands], [jnp.int32])
 
-    return Registers(primitive(twin, build, [x.value for x in broadcast(*address, least)], 1, jnp.int32), ())
+    return Registers(primitive(twin, build, broadcast(*address, least)[0], 1, jnp.int32), ())
 
 
 def microseconds() -> Registers:
