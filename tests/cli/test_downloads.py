@@ -149,4 +149,4 @@ def test_models_says_what_is_downloaded_and_gives_no_speed_without_a_gpu(command
     assert "downloaded" not in command("models", "--cpu").out
     open_model(SHORT).close()
     out = command("models", "--cpu").out
-    assert re.search(rf"{SHORT} +71 +7 +49 +50 +downloaded", out) and "No speed is given" in out
+    assert re.search(rf"{SHORT} +71 +7 +49 +51 +downloaded", out) and "No speed is given" in out

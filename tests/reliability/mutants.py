@@ -143,8 +143,8 @@ _OFF_BY_ONE = {
     "moe/grouping.py": [("one tile too few", "moe most_tiles", "tile + experts)", "tile + experts - 1)")],
     "paging/fetch_gpu.py": [
         ("one run too many", "paging fetch", "mask=columns < words", "mask=columns <= words"),
-        ("a guess of key 0 uncounted", "paging fetch", "guess >= 0", "guess > 0"),
-        ("ahead: key 0 skipped", "paging ahead", "key_gmem[0] >= 0", "key_gmem[0] > 0"),
+        ("a guess of key 0 uncounted", "paging fetch", "own >= 0", "own > 0"),
+        ("ahead: key 0 skipped", "paging ahead", "keys_gmem[guess] >= 0", "keys_gmem[guess] > 0"),
     ],
     "paging/jobs_gpu.py": [
         ("slot 0 given to the host", "paging job", "(slot < 0)", "(slot <= 0)"),
