@@ -95,8 +95,7 @@ def fetch_ahead(
 ) -> Landed:
     """Fetches the record at each address whose key is not −1. It leaves most of a GPU free."""
     if backend == "reference":
-        records = [reference.read(address, record_words) for address in jnp.where(keys[:, None] >= 0, addresses, 0)]
-        return Landed(keys, jnp.concatenate(records))
+        return Landed(keys, reference.read(jnp.where(keys[:, None] >= 0, addresses, 0), record_words))
     return Landed(keys, fetch_gpu.fetch_ahead(keys, addresses, record_words))
 
 

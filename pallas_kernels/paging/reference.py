@@ -47,13 +47,14 @@ def place(
     return Directory(slots, owners, uses), jnp.where(chosen >= 0, slots[row, chosen], -1), moves
 
 
-def read(address: Array, record_words: int) -> Array:
-    """Zeros, from an address of zero."""
+def read(addresses: Array, record_words: int) -> Array:
+    """A record from each; zeros, from an address of zero."""
 
-    def on_host(address: np.ndarray) -> np.ndarray:
-        return np.array([words_at(address, 0, record_words) if np.any(address) else np.zeros(record_words, np.int32)])
+    def on_host(addresses: np.ndarray) -> np.ndarray:
+        zeros = np.zeros(record_words, np.int32)
+        return np.array([words_at(own, 0, record_words) if own.any() else zeros for own in addresses.reshape(-1, 2)])
 
-    return call_host(on_host, jax.ShapeDtypeStruct((1, record_words), jnp.int32), address)
+    return call_host(on_host, jax.ShapeDtypeStruct((addresses.size // 2, record_words), jnp.int32), addresses)
 
 
 def locate(
