@@ -116,7 +116,7 @@ def alias_ram(layers: int) -> None:
             pools = *whole_pools(files, SLOT_PADDING), *whole_pools(files)  # a head's are resident
             own = next(pool for pool in pools if pool.slot_words == record_words)
             self._stored = dict[int, int]()  # for each layer, the one that stands for it
-            for layout in own.layouts:
+            for layout in set(own.layouts):
                 alike = [layer for layer in own.layers if files.expert_layouts[layer] == layout]
                 self._stored |= dict(zip(alike, itertools.cycle(alike[:layers])))
             stored = min(slots, len(set(self._stored.values())) * own.experts)

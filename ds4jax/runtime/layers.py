@@ -69,8 +69,8 @@ class Layers:
             kinds, by_layer = {}, []
             for place, (block, (layer, index, owner)) in enumerate(self._layers):
                 pool, cache = self._pools[index], steps.cache_of(caches, place, owner)
-                if (kind := (index, shapes_of(block, cache, pool.layer(layer)))) not in kinds:
-                    operands = block, pool, cache, carry, batch, pool.layer(layer)
+                if (kind := (index, shapes_of(block, cache, own := pool.layer(layer)))) not in kinds:
+                    operands = block, pool, cache, carry, batch, own
                     with checking(self._checker):
                         kinds[kind] = programs.compilers.submit(self._run_block.lower(*operands).compile)
                 by_layer.append(kinds[kind])
