@@ -8,6 +8,7 @@ import os
 import random
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -45,12 +46,17 @@ class DirectReader:
     def read(self, out: memoryview, offset_bytes: int) -> int:
         """Returns how many of the first bytes of `out` it filled."""
         size = len(out) - len(out) % ALIGNMENT_BYTES
-        aligned = size and not (np.asarray(out).ctypes.data | offset_bytes) % ALIGNMENT_BYTES
-        if not self._direct or not aligned or self._is_cached(offset_bytes, size):
+        if not size or (np.asarray(out).ctypes.data | offset_bytes) % ALIGNMENT_BYTES:
+            return 0
+        return self.attempt(lambda descriptor: os.preadv(descriptor, [out[:size]], offset_bytes), offset_bytes, size)
+
+    def attempt(self, read: Callable[[int], int], offset_bytes: int, size_bytes: int) -> int:
+        """`read` takes a descriptor, reads whole pages that include these bytes, and returns how many bytes it got."""
+        if not self._direct or self._is_cached(offset_bytes, size_bytes):
             return 0
         direct, start = self._goes_direct(), time.perf_counter()
         try:
-            count = os.preadv((self._direct if direct else self._buffered).fileno(), [out[:size]], offset_bytes)
+            count = read((self._direct if direct else self._buffered).fileno())
         except OSError:
             return 0
         if count and len(trials := self._seconds_per_byte[direct]) < TRIALS:

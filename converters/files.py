@@ -8,7 +8,7 @@ import math
 import os
 import secrets
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -58,6 +58,12 @@ class File(contextlib.AbstractContextManager["File"]):
         """Fills `out`, which must be contiguous. With `direct`, whole pages may go round the file cache."""
         self._fill(out, offset_bytes, direct)
         self._check_unchanged()
+
+    def read_by(self, read: Callable[[int], int], offset_bytes: int, size_bytes: int, *, direct: bool) -> int:
+        """For a `read` as `DirectReader.attempt` takes. If it gets nothing, ordinary reads will say what is wrong."""
+        count = (direct and self._direct.attempt(read, offset_bytes, size_bytes)) or read(self._file.fileno())
+        self._check_unchanged()
+        return count
 
     def _fill(self, out: np.ndarray | bytearray, offset_bytes: int, direct: bool = False) -> None:
         rest = memoryview(out).cast("B")  # type: ignore[arg-type]

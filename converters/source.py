@@ -14,8 +14,7 @@ from converters.architectures.expected import EXPERT_PARTS, SCALE, Expected, Rol
 from converters.errors import Ds4jaxError
 from converters.files import File
 from converters.model import TensorInfo, Vocabulary, naming_expert
-from converters.spreading import spreading
-from converters.stored import StoredTensor
+from converters.stored import StoredTensor, read_matrices
 from pallas_kernels.quant import ExpertLayout
 
 
@@ -114,11 +113,11 @@ class SourceModel:
 
     def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"], *, direct: bool = False) -> None:
         layout = self.expert_layouts[layer]
-        with naming_expert(layer, expert, self.config["expert_count"]), spreading(direct * out.nbytes) as (pieces, run):
-            for tensor, part in zip(self._experts[layer], layout.parts, strict=True):
-                rows, step = out[part.offset_words : part.end_words].reshape(part.rows, -1), -(-part.rows // pieces)
-                for first in range(0, part.rows, step):
-                    run(tensor.read_expert, expert, first, rows[first : first + step], direct)
+        with naming_expert(layer, expert, self.config["expert_count"]):
+            targets = (out[part.offset_words : part.end_words].reshape(part.rows, -1) for part in layout.parts)
+            parts = list(zip(self._experts[layer], targets, strict=True))
+            for file in {tensor.file for tensor, _ in parts}:
+                read_matrices({tensor: rows for tensor, rows in parts if tensor.file is file}, expert, direct)
             (scales := out[layout.scales].view(np.float32)).fill(1)
             for index, scale in enumerate(self._scales[layer]):
                 if scale:

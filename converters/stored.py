@@ -1,9 +1,11 @@
 """A tensor where it lies in a GGUF or safetensors file, and reading it as packed rows."""
 
 import dataclasses
+import functools
 import math
 import os
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +14,7 @@ from jaxtyping import Int32, Int64, UInt8
 from converters.direct import ALIGNMENT_BYTES, allocate_pages
 from converters.errors import Ds4jaxError
 from converters.files import File
+from pallas_kernels.cpu import moves
 from pallas_kernels.quant import FORMATS, TABLE_FORMATS, Format
 
 BAND_BYTES = 8 << 20  # rows are repacked this much at a time: a whole matrix of any published expert
@@ -116,9 +119,11 @@ class StoredTensor:
         list((_readers.map if len(rows) > SCATTERED_ROWS else map)(read, range(0, len(rows), SCATTERED_ROWS)))
         return out
 
-    def read_expert(self, expert: int, first: int, out: Int32[np.ndarray, "rows words"], direct: bool) -> None:
-        """Its rows from `first` on."""
-        self._read_in_file_order(expert * (self.expert_stride_rows or self.shape[1]) + first, out, direct)
+    def read_expert(self, expert: int, out: Int32[np.ndarray, "rows words"], direct: bool) -> None:
+        self._read_in_file_order(self.first_row(expert), out, direct)
+
+    def first_row(self, expert: int) -> int:
+        return expert * (self.expert_stride_rows or self.shape[1])
 
     def _read_in_file_order(self, first: int, out: Int32[np.ndarray, "rows words"], direct: bool = False) -> None:
         format, (parts, own) = self.format, (1, 0) if self.half is None else (2, self.half)
@@ -139,3 +144,19 @@ class StoredTensor:
         pages = _scratch(before + size_bytes + after)
         self.file.read_into(pages, offset_bytes - before, direct=direct)
         return pages[before : before + size_bytes]
+
+
+def read_matrices(parts: Mapping[StoredTensor, Int32[np.ndarray, "rows words"]], expert: int, direct: bool) -> None:
+    """One expert's, from one file: in pieces on several threads, or failing that in turn."""
+    stored = [
+        moves.Stored(
+            tensor.format, tensor.shape[-1], tensor.offset_bytes + tensor.first_row(expert) * tensor.row_bytes, out
+        )
+        for tensor, out in parts.items()
+    ]
+    file, read = next(iter(parts)).file, functools.partial(moves.read_packed, stored)
+    if not (
+        moves.pays(*parts.values()) and file.read_by(read, stored[0].offset_bytes, stored[0].out.nbytes, direct=direct)
+    ):
+        for tensor, out in parts.items():
+            tensor.read_expert(expert, out, direct)

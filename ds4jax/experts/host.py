@@ -5,12 +5,14 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
 from converters import ModelFiles
 from ds4jax.experts.link import Link, allocate
 from ds4jax.experts.slots import Key, Slots
+from pallas_kernels.cpu import moves
 from pallas_kernels.paging.directory import stride_words
 
 READERS = min(16, 4 * (os.cpu_count() or 1))
@@ -22,6 +24,16 @@ Deliver = Callable[[Key, np.ndarray, bool], None]  # (key, record, whether it ca
 Publish = Callable[[Key, int | None], None]  # (key, its slot, or None once it has lost that)
 
 
+def _run_here(function: Callable[..., None], *operands: Any, **options: Any) -> Future[None]:
+    """In place of `submit`, for a caller that would only wait: waking a thread and being woken take 0.2 ms."""
+    outcome = Future[None]()
+    try:
+        outcome.set_result(function(*operands, **options))
+    except Exception as error:
+        outcome.set_exception(error)
+    return outcome
+
+
 class HostCache:
     """Slots of one size. Empty ones are given out in order, so those that could be pinned go first."""
 
@@ -31,7 +43,7 @@ class HostCache:
         self._files, self.record_words, self.link, self._direct = files, record_words, link, direct
         self._slots, self._lock = Slots(slots, half_life), threading.Lock()
         self.memory = allocate(slots + READS_IN_FLIGHT, stride_words(record_words))
-        self.readers = ThreadPoolExecutor(READERS, "ds4jax-read")
+        self._readers = ThreadPoolExecutor(READERS, "ds4jax-read")
         self.publish: Publish = lambda key, slot: None
         self._pinned = np.zeros(slots, bool)
         self._guessed: dict[Key, tuple[int, Future[None]]] = {}  # with their slots, oldest first
@@ -42,7 +54,7 @@ class HostCache:
     def pin_slots(self) -> None:
         """As many as the driver allows. Pinning waits for the device, so it is not left until a step needs them."""
         slots = self.memory[: self._slots.count]
-        steps = self.readers.map(self.link.pin, (slots[i : i + PIN_STEP] for i in range(0, len(slots), PIN_STEP)))
+        steps = self._readers.map(self.link.pin, (slots[i : i + PIN_STEP] for i in range(0, len(slots), PIN_STEP)))
         self._pinned = np.repeat(list(steps), PIN_STEP)[: len(slots)].astype(bool)
 
     @property
@@ -87,19 +99,20 @@ class HostCache:
     def _claim(self) -> int | None:
         return self._slots.claim(lambda evicted: self.publish(evicted, None))
 
-    def _read(self, key: Key, slot: int) -> Future[None]:
-        return self.readers.submit(self._files.read_expert, *key, self._record(slot), direct=self._direct)
+    def _read(self, key: Key, slot: int, *, here: bool = False) -> Future[None]:
+        run = _run_here if here else self._readers.submit
+        return run(self._files.read_expert, *key, self._record(slot), direct=self._direct)
 
     def _record(self, slot: int) -> np.ndarray:
         return self.memory[slot, : self.record_words]
 
-    def _start(self, key: Key, staging: list[int], *, keep: bool) -> tuple[int, Future[None]]:
+    def _start(self, key: Key, staging: list[int], *, keep: bool, here: bool) -> tuple[int, Future[None]]:
         """A slot and the read that fills it, which a guess may have started. One that failed is made again."""
         if key in self._guessed:
             slot, read = self._guessed.pop(key)
             return slot, self._read(key, slot) if read.done() and read.exception() else read
         kept = self._claim() if keep else None
-        return (slot := staging.pop() if kept is None else kept), self._read(key, slot)
+        return (slot := staging.pop() if kept is None else kept), self._read(key, slot, here=here)
 
     def fetch(
         self, keys: Sequence[Key], deliver: Deliver, *, passing: bool, keep: bool = True, uploads: bool = False
@@ -124,9 +137,9 @@ class HostCache:
                 while unread and len(reads) + len(uploading) < READS_IN_FLIGHT:
                     if (key := unread.popleft()) in pageable:
                         records = self._record(slot := staging.pop()), self._record(found[key])
-                        reads.append((key, slot, self.readers.submit(np.copyto, *records)))
+                        reads.append((key, slot, self._readers.submit(moves.copy, *records)))
                     else:
-                        reads.append((key, *self._start(key, staging, keep=keep)))
+                        reads.append((key, *self._start(key, staging, keep=keep, here=not (unread or uploads))))
 
             def end_read() -> None:
                 key, slot, read = reads[0]

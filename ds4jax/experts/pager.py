@@ -3,7 +3,6 @@
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +16,13 @@ from ds4jax.experts.link import allocate
 from ds4jax.experts.slots import Key
 from ds4jax.experts.traffic import Traffic
 from ds4jax.experts.workers import Workers
+from pallas_kernels.cpu import moves as movers
 from pallas_kernels.paging import board
 from pallas_kernels.paging.directory import TALLY_SIZE, WAITED
 from pallas_kernels.simt.remote import address_of, lead
 
 type Advance = Callable[[int], None]  # is told of the bytes loaded
 
-COPY_PIECES = 4  # of a record, so that several threads copy it
 # For an expert, over the link's. A slower CPU could save little, and one late answer costs more than that.
 MOST_CPU_TIME = 2
 
@@ -89,35 +88,32 @@ class Pager:
         return list(map(self.name, self.workers.reading(number)))
 
     def read_log(self) -> bool:
-        """Deals with the device's new entries and hints, and returns whether it waited for any."""
-        flags, waited = self.board.flags, False
+        """Deals with the device's new entries and hints, and returns whether there was an entry."""
+        flags, read = self.board.flags, False
         while behind := lead(flags[board.POSTED], flags[board.ANSWERED]):
             number = int(flags[board.ANSWERED]) + max(1, behind - board.RING // 2)  # older ones may be overwritten
             entry = self.board.log[(number - 1) % board.RING]
             keys, absent, passing, _ = entry[entry[:, 0] >= 0].T.tolist()
             if any(absent) and behind == 1:  # or else it has given up waiting
                 self._answer(list(map(self.name, keys)), absent, passing=any(passing))
-                flags[board.FAILED], waited = self._error is not None, True
+                flags[board.FAILED] = self._error is not None
             elif not any(passing):
                 self.host.count_use(list(map(self.name, keys)))
-            flags[board.ANSWERED] = lead(number, 0)
+            flags[board.ANSWERED], read = lead(number, 0), True
         if (hints := self.board.hints)[:, 1].any():
             keys, hints[:, 1] = hints[hints[:, 1] > 0, 0].tolist(), 0
             self.host.read_ahead([self.name(key) for key in keys if key >= 0])
-        return waited
+        return read
 
     def _answer(self, keys: list[Key], absent: list[int], *, passing: bool) -> None:
         """What the device cannot reach where it lies is copied to a row of the staging area."""
-        places, copies = {key: place for place, key in enumerate(keys) if absent[place]}, list[Future[None]]()
-        start = time.perf_counter()
+        places, start = {key: place for place, key in enumerate(keys) if absent[place]}, time.perf_counter()
 
         def deliver(key: Key, record: np.ndarray, from_disk: bool) -> None:
             if (place := places.get(key)) is None:
                 return
             if not self.host.lasts_pinned(record):
-                pieces = (np.array_split(x, COPY_PIECES) for x in (self._staging[place], record))
-                copies.extend(self.host.readers.submit(np.copyto, *pair) for pair in zip(*pieces, strict=True))
-                wait(copies if from_disk else [])  # its row may be read into again
+                movers.copy(self._staging[place], record)
                 record = self._staging[place]
             self.board.answers[place, :2] = address_of(record)
             self.traffic.from_disk += from_disk
@@ -128,7 +124,6 @@ class Pager:
                 self.host.fetch(keys + self._count_workers_uses(), deliver, passing=passing)
         except BaseException as error:
             self._error = error
-        wait(copies)
         self.traffic.stalled_seconds += time.perf_counter() - start
 
     def copy(

@@ -5,11 +5,14 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ds4jax.experts.host import READERS
 from ds4jax.experts.pager import Pager
+from pallas_kernels.cpu import moves
 
 POLL_SECONDS, IDLE_POLL_SECONDS = 5e-5, 5e-3
-IDLE_SECONDS = 1.0  # since the device last waited
+IDLE_SECONDS = 1.0  # since the device last fetched anything
 QUIET_SECONDS = 0.05  # likewise, before the disk is used for filling
 
 
@@ -36,11 +39,15 @@ class ExpertServer:
     def _run(self) -> None:
         asked = -IDLE_SECONDS
         asking = [pager for pager in self._orders if pager.address is not None and not pager.complete]
+        # A device that runs on these same cores would only be slowed by a thread that spins.
+        signs = np.array([pair for pager in asking if pager.link.overlaps for pair in pager.board.signs()])
         while not self._stopped and (asking or not self._filled):
             if sum(pager.read_log() for pager in asking):
                 asked = time.monotonic()
             elif (quiet := time.monotonic() - asked) > QUIET_SECONDS and not self._filled:
                 self._fill()
+            elif quiet < IDLE_SECONDS and signs.size:
+                moves.await_difference(signs)
             else:
                 time.sleep(POLL_SECONDS if quiet < IDLE_SECONDS else IDLE_POLL_SECONDS)
 

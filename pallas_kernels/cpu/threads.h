@@ -56,9 +56,10 @@ void use_threads(int64_t count) {
     pthread_mutex_unlock(&threads.turn);
 }
 
+// While another caller has the threads, this one works alone, from its last task backwards.
 static void in_parallel(Task *task, const void *job, int64_t count) {
-    if (count == 1) return task(job, 0);
-    pthread_mutex_lock(&threads.turn);
+    while (count == 1 || (count && pthread_mutex_trylock(&threads.turn))) task(job, --count);
+    if (!count) return;
     threads.task = task, threads.job = job, threads.count = count;
     fegetenv(&threads.rounding);
     threads.unfinished = count;

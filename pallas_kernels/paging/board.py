@@ -9,13 +9,14 @@ device also hints at the keys that it may need next. Nothing waits for a hint, a
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Int32, Int64
 
 from pallas_kernels.simt.remote import words_at
 
 CELL = 4
 ROUND, RING = 16, 256
 ANSWERED, FAILED = 0, 1  # the host's flags: the entries that it has dealt with, and whether it could not answer
+ZERO = 2  # which nobody writes
 POSTED = 32  # the device's, in a cache line of its own: the entries in the log
 ANSWERS = 64
 HINTS = ANSWERS + ROUND * CELL
@@ -44,6 +45,11 @@ class Board(NamedTuple):
         flags, *cells = np.split(memory, [ANSWERS, HINTS, LOG, ADDRESSES])
         answers, hints, log, addresses = (part.reshape(-1, CELL) for part in cells)
         return cls(flags, answers, hints, log.reshape(RING, ROUND, CELL), addresses)
+
+    def signs(self) -> Int64[np.ndarray, "pairs 2"]:
+        """The addresses of words that differ from each other while there is an entry or a hint for the host."""
+        pairs = (self.flags[POSTED:], self.flags[ANSWERED:]), *((hint[1:], self.flags[ZERO:]) for hint in self.hints)
+        return np.array([[words.ctypes.data for words in pair] for pair in pairs], np.int64)
 
     @classmethod
     def at(cls, address: Int32[np.ndarray, "2"], keys: int = 0) -> "Board":

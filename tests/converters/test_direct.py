@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import fcntl
 import mmap
@@ -7,10 +6,9 @@ import os
 import numpy as np
 import pytest
 
-from converters import Ds4jaxError, direct, open_model, spreading
+from converters import direct
 from converters.direct import ALIGNMENT_BYTES, TRIALS
 from converters.files import File
-from tests.model_files import write_deepseek
 
 DATA = np.random.default_rng(0).integers(0, 256, 3 * ALIGNMENT_BYTES + 100, np.uint8)
 
@@ -77,16 +75,3 @@ def test_this_file_system_gives_the_same_bytes_cold(tmp_path):
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     Disk(path).read(3)
-
-
-def test_a_record_read_in_pieces_is_the_same_and_a_fault_names_its_expert(tmp_path, monkeypatch):
-    monkeypatch.setattr(spreading, "PIECE_BYTES", 1000)
-    with contextlib.closing(open_model(write_deepseek(tmp_path / "model.gguf"))) as files:
-        whole, in_pieces = np.zeros((2, files.expert_layouts[1].record_words), np.int32)
-        files.read_expert(1, 2, whole)
-        files.read_expert(1, 2, in_pieces, direct=True)
-        assert whole.any() and np.array_equal(whole, in_pieces)
-        os.truncate(tmp_path / "model.gguf", 100)
-        for _ in range(spreading.MAX_RECORDS + 1):
-            with pytest.raises(Ds4jaxError, match=r"cut short.*layer 1, expert 2"):
-                files.read_expert(1, 2, in_pieces, direct=True)
