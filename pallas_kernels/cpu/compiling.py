@@ -18,12 +18,19 @@ import jaxlib
 import numpy as np
 
 from pallas_kernels.quant.decode import codebook
-from pallas_kernels.quant.formats import FORMATS, I32
+from pallas_kernels.quant.formats import FORMATS, I32, Format
 
 TYPES = tuple(format for format in FORMATS.values() if format != I32)
-IN_INTEGERS = tuple(format for format in TYPES if format.name.endswith("_K"))
 # The flags for each set of vector instructions. The portable one needs SSE2 or NEON, which every such processor has.
-INSTRUCTIONS = {"AVX-512": ("-mcpu=x86_64_v4",), "AVX2": ("-mcpu=x86_64_v3",), "portable": ("-mcpu=baseline",)}
+INSTRUCTIONS = {
+    "AVX-512 VNNI": ("-mcpu=x86_64_v4", "-mavx512vbmi", "-mgfni", "-mavx512vnni"),
+    "AVX-512": ("-mcpu=x86_64_v4",),
+    "AVX2": ("-mcpu=x86_64_v3",),
+    "portable": ("-mcpu=baseline",),
+}
+# NumPy's names for them, which changed in 2.4.
+_FEATURES = {"AVX-512 VNNI": {"AVX512_ICL"}, "AVX-512": {"X86_V4", "AVX512_SKX"}, "AVX2": {"X86_V3", "AVX2"}}
+IQ2_CENTRE = 64  # bytes.h multiplies unsigned weights
 # The process has the C library already, and Zig would take far longer to build its own than to build these.
 _FLAGS = (
     "-O2", "-g0", "-shared", "-fPIC", "-nostdlib", "-ffreestanding", "-ffp-contract=off", "-fno-strict-aliasing",
@@ -34,13 +41,30 @@ _SOURCE = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_FOLDER.g
 
 
 def best_instructions() -> str:
-    """NumPy has asked the processor and the system. Its names for the sets changed in 2.4."""
+    """NumPy has asked the processor and the system."""
     extensions = np.show_config("dicts").get("SIMD Extensions", {})
     found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
-    return "AVX-512" if found & {"X86_V4", "AVX512_SKX"} else "AVX2" if found & {"X86_V3", "AVX2"} else "portable"
+    return next((name for name, features in _FEATURES.items() if found & features), "portable")
 
 
-def _codebooks() -> str:
+def in_integers(flags: Sequence[str]) -> tuple[Format, ...]:
+    """The types whose inputs are rounded."""
+    endings = ("_K", "IQ2_XXS") if "-mavx512vnni" in flags else ("_K",)
+    return tuple(format for format in TYPES if format.name.endswith(endings))
+
+
+def _byte_tables() -> dict[str, np.ndarray]:
+    """For bytes.h. An index into the numbers has two magnitudes of two bits, and then their signs."""
+    sizes, places = np.unique(codebook("IQ2_XXS").astype(int), return_inverse=True)
+    index, which = np.arange(64), np.arange(2)[:, None]
+    numbers = sizes.take(index >> 2 * which & 3, mode="clip") * (1 - 2 * (index >> 4 + which & 1))
+    return {
+        "uint8_t IQ2_XXS_SIZES": (places.reshape(-1, 2, 4) << 2 * np.arange(4)).sum(-1).T,
+        "uint8_t IQ2_NUMBERS": IQ2_CENTRE + numbers,
+    }
+
+
+def _codebooks(rounded: Sequence[Format]) -> str:
     """The header that lists the types and holds their tables."""
     numbers = np.arange(256)
     signs = numbers[:, None] >> np.arange(8) & 1
@@ -53,16 +77,18 @@ def _codebooks() -> str:
         "float IQ1_SHIFTS": np.repeat([0.125, -0.125], 8),
         "float MXFP4_STEPS": 2.0 ** (numbers - 128),
         "float NVFP4_STEPS": np.where(numbers == 127, 0, e4m3 / 2),
+        **_byte_tables(),
     }
-    integers = [f"X({kind.name}, {kind.block_bytes})" for kind in IN_INTEGERS]
+    integers = [f"X({kind.name}, {kind.block_bytes})" for kind in rounded]
     floats = [
         f"X({kind.name}, {f'scales_{kind.name}' if kind.block_values == 256 else 0}, {kind.block_values}, "
         f"{kind.block_bytes})"
         for kind in TYPES
-        if kind not in IN_INTEGERS
+        if kind not in rounded
     ]
     types = (
         f"enum {{ {', '.join(kind.name for kind in TYPES)}, TYPE_COUNT }};",
+        f"#define IQ2_CENTRE {IQ2_CENTRE}",
         f"#define FOR_INTEGER_TYPES(X) {' '.join(integers)}",
         f"#define FOR_FLOAT_TYPES(X) {' '.join(floats)}",
     )
@@ -74,7 +100,7 @@ def _codebooks() -> str:
 
 
 def compile_in(folder: Path, flags: Sequence[str]) -> Path:
-    (folder / "codebooks.h").write_text(_codebooks())
+    (folder / "codebooks.h").write_text(_codebooks(in_integers(flags)))
     sources, includes = sorted(_FOLDER.glob("*.c")), (f"-I{folder}", f"-I{jax.ffi.include_dir()}")
     built = folder / "kernels.so"
     result = subprocess.run(

@@ -28,12 +28,11 @@ INLINE void add_to(float *out, f32x4 total, i64 rows, const Span *span) {
     else for (int r = 0; r < rows; r++) out[r] = span->start ? out[r] + total[r] : total[r];
 }
 
-// Past the last row, it is repeated. The rows that are prefetched are the next ones, or some further on.
+// Past the last row, it is repeated. What is prefetched begins a little way into the next rows.
 INLINE Span span_at(const Matrix *matrix, const u8 *record, i64 row, i64 last, i64 start) {
     const u8 *words = record + matrix->offset_bytes;
-    const i64 tile_bytes = ROWS * matrix->row_bytes;
     Span span = {.columns = matrix->columns, .start = start, .end = MIN(start + SPAN, matrix->columns)};
     for (int r = 0; r < ROWS; r++) span.rows[r] = words + MIN(row + r, last - 1) * matrix->row_bytes;
-    span.ahead = span.rows[0] + (tile_bytes < AHEAD_BYTES ? AHEAD_BYTES : tile_bytes);
+    span.ahead = span.rows[0] + ROWS * matrix->row_bytes + AHEAD_BYTES;
     return span;
 }

@@ -16,6 +16,7 @@ typedef uint32_t u32;
 typedef int64_t i64;
 VECTORS(f32, float) VECTORS(i32, int32_t) VECTORS(u32, u32) VECTORS(i16, int16_t) VECTORS(u16, u16)
 VECTORS(u8, u8) VECTORS(i8, int8_t)
+typedef int8_t i8x64 __attribute__((ext_vector_type(64)));
 
 // None of these needs an aligned address.
 #define LOAD(type, address) ({ type loaded; __builtin_memcpy(&loaded, address, sizeof loaded); loaded; })

@@ -15,7 +15,7 @@ from ds4jax.memory import machine
 from pallas_kernels import cpu
 from pallas_kernels.attention import causal_attention
 from pallas_kernels.cpu import compiling
-from pallas_kernels.cpu.compiling import IN_INTEGERS, INSTRUCTIONS, TYPES, best_instructions
+from pallas_kernels.cpu.compiling import INSTRUCTIONS, TYPES, best_instructions, in_integers
 from pallas_kernels.matmul import Projection, matmul, project
 from pallas_kernels.moe import run_experts
 from pallas_kernels.quant import FORMATS, ExpertLayout, Part, QuantMatrix
@@ -24,9 +24,11 @@ from tests.kernel_cases import random_matrix, slow
 
 ROWS, TOKENS, SPAN, BAND, BATCH = 4, 3, 1024, 128, 48  # as in spans.h, kernels.c and kernels.h
 NAMES = [kind.name for kind in TYPES]
+BEST = INSTRUCTIONS[best_instructions()]
+RUNNABLE = [*INSTRUCTIONS][[*INSTRUCTIONS].index(best_instructions()) :]
 NOT_A_NUMBER = 0x7FFF7FFF  # in every float type
 TOLERANCE = 1e-5  # of the largest result: only float32's sums round
-# The K types round inputs to 15 bits: 6e-5 RMS, where a block's peak is three times its RMS. Experts do so twice.
+# Some types round inputs to 15 bits: 6e-5 RMS, where a block's peak is three times its RMS. Experts do so twice.
 INTEGER_TOLERANCE = 3e-4
 
 
@@ -58,8 +60,8 @@ def values_of(matrix):
     return np.asarray(jax.jit(QuantMatrix.decode)(matrix), np.float64)
 
 
-def assert_near(actual, expected, *names):
-    tolerance = INTEGER_TOLERANCE if any(FORMATS[name] in IN_INTEGERS for name in names) else TOLERANCE
+def assert_near(actual, expected, *names, flags=BEST):
+    tolerance = INTEGER_TOLERANCE if any(FORMATS[name] in in_integers(flags) for name in names) else TOLERANCE
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
 
 
@@ -71,29 +73,33 @@ def natively(built, x, matrix):
     return out
 
 
-@pytest.fixture(scope="module", params=["best", *slow("portable", "16 lanes")])
-def built(request):
+@pytest.fixture(scope="module", params=[RUNNABLE[0], *slow(*RUNNABLE[1:], *["16 lanes"] * ("AVX-512" not in RUNNABLE))])
+def flags(request):
     """AVX-512's order of sums runs on any processor."""
-    best = INSTRUCTIONS[best_instructions()]
-    return compiling.load({"best": best, "16 lanes": (*best, "-DLANES=16"), **INSTRUCTIONS}[request.param])
+    return INSTRUCTIONS.get(request.param, (*BEST, "-DLANES=16"))
+
+
+@pytest.fixture(scope="module")
+def built(flags):
+    return compiling.load(flags)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_type_is_decoded_exactly_and_summed_alike_for_any_batch(built, name):
+def test_every_type_is_decoded_exactly_and_summed_alike_for_any_batch(built, flags, name):
     columns = SPAN + max(cpu.UNIT, FORMATS[name].block_values)
     matrix, x = matrix_of(name, BAND + ROWS + 1, columns), floats(BATCH + TOKENS + 2, columns)
     values = values_of(matrix)
-    # A block's peak is not rounded, so only the K types' scales are.
-    slack = 3e-7 * np.abs(values).max() * (FORMATS[name] in IN_INTEGERS)
+    # A block's peak is not rounded, so in integers only the scales are.
+    slack = 3e-7 * np.abs(values).max() * (FORMATS[name] in in_integers(flags))
     np.testing.assert_allclose(natively(built, np.eye(columns, dtype=np.float32), matrix), values.T, 0, slack)
-    assert_near(together := natively(built, x, matrix), x @ values.T, name)
-    for count in (1, 2, TOKENS, TOKENS + 1, BATCH + 1):
+    assert_near(together := natively(built, x, matrix), x @ values.T, name, flags=flags)
+    for count in (1, 2, TOKENS, TOKENS + 1, BATCH // 2 + 1, BATCH + 1):
         np.testing.assert_array_equal(natively(built, x[-count:], matrix), together[-count:])
 
 
 @pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
-@pytest.mark.parametrize("format", IN_INTEGERS, ids=lambda format: format.name)
-def test_no_sum_of_integers_overflows_and_no_input_is_lost(built, format, byte):
+@pytest.mark.parametrize("format", in_integers(BEST), ids=lambda format: format.name)
+def test_no_sum_of_integers_overflows_and_no_input_is_lost(built, flags, format, byte):
     raw = np.full((1, format.block_bytes), byte, np.uint8)
     if format.name == "Q6_K":
         raw[:, 192:208] = 0x80  # its largest scale
@@ -104,7 +110,7 @@ def test_no_sum_of_integers_overflows_and_no_input_is_lost(built, format, byte):
     x[4:, 77] = np.nan, np.inf
     out = natively(built, x, matrix)
     np.testing.assert_allclose(out[:4], x[:4] @ values_of(matrix).T, rtol=1e-5)
-    assert np.isnan(out[4:]).all()
+    assert np.isnan(out[4]) and (np.isnan if format in in_integers(flags) else np.isinf)(out[5])
 
 
 def test_every_float16_is_read_as_it_is(built):
@@ -217,7 +223,7 @@ def test_operands_that_do_not_suit_are_refused_before_any_is_read():
 
 
 def test_the_library_is_kept_and_a_damaged_one_is_made_anew(tmp_path, monkeypatch):
-    builds, real = [], compiling.load(flags := INSTRUCTIONS[best_instructions()])
+    builds, real = [], compiling.load(flags := BEST)
     contents = Path(real._name).read_bytes()  # noqa: SLF001
 
     def compile_in(folder, _):
@@ -239,7 +245,7 @@ def test_the_library_is_kept_and_a_damaged_one_is_made_anew(tmp_path, monkeypatc
 @pytest.mark.slow
 @pytest.mark.skipif(platform.system() != "Linux", reason="it reads ELF headers")
 @pytest.mark.parametrize(
-    ("target", "instructions", "number"), [("x86_64", "AVX-512", 62), ("aarch64", "portable", 183)]
+    ("target", "instructions", "number"), [("x86_64", "AVX-512 VNNI", 62), ("aarch64", "portable", 183)]
 )
 def test_it_builds_for_other_processors(tmp_path, target, instructions, number):
     """With a target, no header of this machine is found either."""
