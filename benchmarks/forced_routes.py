@@ -28,8 +28,8 @@ class ForcedPool(Pool):
         target, active = self.table[self.row(layer), chosen], chosen.shape[1]
         return jnp.where(chosen < 0, -1, jnp.where(target < 0, (-1 - target) * active + jnp.arange(active), target))
 
-    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"]) -> Pool:
-        return super().prefetch(layer, self._redirected(layer, guess))
+    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], before: Pool) -> Pool:
+        return super().prefetch(layer, self._redirected(layer, guess), before)
 
     def run(self, layer: Layer, x: Float[Array, "tokens embed"], chosen: Array, limit: float) -> tuple[Pool, Array]:
         return super().run(layer, x, self._redirected(layer, chosen), limit)

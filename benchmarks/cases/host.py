@@ -13,7 +13,16 @@ from benchmarks.cases.operands import Case, Step, floats
 from pallas_kernels.mailbox import post, receive
 from pallas_kernels.mailbox.layout import MAX_MASKS, row_words
 from pallas_kernels.matmul.matvec import MAX_TOKENS
-from pallas_kernels.paging import await_answers, collect_job, fetch, fetch_ahead, locate, place, submit_job
+from pallas_kernels.paging import (
+    await_answers,
+    collect_job,
+    fetch,
+    fetch_ahead,
+    locate,
+    pick_guesses,
+    place,
+    submit_job,
+)
 from pallas_kernels.paging.directory import TALLY_SIZE, Directory, Landed, Split
 from pallas_kernels.rows import row_shapes
 from pallas_kernels.sparse import stage_blocks, store_rows
@@ -34,6 +43,9 @@ def paging_cases(tokens: int) -> Iterator[Case]:
     def fetched() -> tuple[Any, ...]:
         return ints(slots, words), ints(TALLY_SIZE), moves(), moves(), Landed(ints(4), ints(4, words))
 
+    def guessed() -> tuple[Any, ...]:
+        return ints(layers, EXPERTS), ints(), ints(ACTIVE), ints(), ints(2), ints(TALLY_SIZE)
+
     def submitted() -> tuple[Any, ...]:
         return floats(tokens, EMBED), ints(tokens, ACTIVE), ints(tokens, ACTIVE), ints(), ints(), ints(2)
 
@@ -52,8 +64,10 @@ def paging_cases(tokens: int) -> Iterator[Case]:
         yield Case("fetch ahead", ahead, lambda: (ints(4), ints(4, 2)), 0, 0)
         logging = functools.partial(locate, keys=layers * EXPERTS, logs=True)
         yield Case("locate the rest", await_answers, lambda: (moves(), moves(), ints(2), ints(TALLY_SIZE)), 0, 0)
-        hinting = functools.partial(locate, keys=layers * EXPERTS, hints=True, in_ram=True)
-        yield Case("locate, with hints", hinting, lambda: (moves(), ints(2), ints(TALLY_SIZE)), 0, 0)
+        picking = functools.partial(pick_guesses, size=4, hints=True)
+        yield Case("pick guesses", picking, guessed, 0, 0, in_place=1)
+        in_ram = functools.partial(locate, keys=layers * EXPERTS, in_ram=True)
+        yield Case("locate, in RAM", in_ram, lambda: (moves(), ints(2), ints(TALLY_SIZE)), 0, 0)
         yield Case("locate", logging, lambda: (moves(), ints(2), ints(TALLY_SIZE)), 0, 0)
 
 

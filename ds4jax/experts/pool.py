@@ -16,7 +16,16 @@ from ds4jax.experts.traffic import Traffic
 from pallas_kernels import Backend, platform_of, turned_off
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.moe import run_experts
-from pallas_kernels.paging import await_answers, collect_job, fetch, fetch_ahead, locate, place, submit_job
+from pallas_kernels.paging import (
+    await_answers,
+    collect_job,
+    fetch,
+    fetch_ahead,
+    locate,
+    pick_guesses,
+    place,
+    submit_job,
+)
 from pallas_kernels.paging.board import EITHER, NOBODY, ROUND
 from pallas_kernels.paging.directory import Directory, Landed, Split
 from pallas_kernels.quant import ExpertLayout
@@ -125,35 +134,21 @@ class Pool:
         return dataclasses.replace(self, cache=self.cache._replace(directory=directory))
 
     @jax.named_scope("prefetch")
-    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"]) -> "Pool":
+    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], before: "Pool") -> "Pool":
         """Fetches the first absent guesses that RAM has, into places of their own: a wrong one displaces nothing.
 
-        They take about as long as a layer, so they have arrived when the next `run` may need them. The host is told
-        of the other absent guesses, so that it can start to read one from disk.
+        They start when the layer `before` has had its misses, and take about as long as a layer. The host is told of
+        the other absent guesses, so that it can start to read one from disk.
         """
-        assert self.cache and self.pager
+        assert self.cache and self.cache.address is not None and self.pager and before.cache
         if self._waves(guess) > 1:
             return self
-        row, guess = self.row(layer), guess.T.ravel()
-        absent = (guess >= 0) & (self.directory.slots[row, guess] < 0)
-        if not self.pager.complete:
-            guess, absent = guess[:ROUND], absent[:ROUND]
-            wanted = row * self.experts + jnp.where(absent, guess, guess[absent.argmax()])
-            hinted = _lookups(wanted, absent.any() * guess.size)
-            absent &= self._locate(hinted, hinted, hints=True)[1:].any(1)
-        if self.cache.sharing:
-            absent &= self.cache.sharing.terms[0] >= MIN_PREFETCH_SHARE
-        ranked, none, firsts = jnp.arange(guess.size) * self.experts + guess, guess.size * self.experts, []
-        for _ in range(min(guess.size, MAX_GUESSES, max(1, GUESSED_BYTES // self.slot_bytes))):
-            firsts.append(jnp.where(absent, ranked, none).min())
-            absent &= guess != firsts[-1] % self.experts
-        first = jnp.stack(firsts)
-        keys, count = row * self.experts + first % self.experts, sum(one < none for one in firsts)
-        # After the tally, so that the misses of the layer before have the bus to themselves.
-        sources = self._locate(_lookups(keys, count), self.cache.tally)[1:]
-        keys = jnp.where((first < none) & sources.any(1), keys, -1)
+        size, sharing = min(guess.size, MAX_GUESSES, max(1, GUESSED_BYTES // self.slot_bytes)), self.cache.sharing
+        most = jnp.int32(size) * (sharing.terms[0] >= MIN_PREFETCH_SHARE if sharing else 1)
+        operands = self.directory.slots, self.row(layer), guess.T.ravel(), most, self.cache.address, before.cache.tally
+        slots, keys, sources = pick_guesses(*operands, size=size, hints=not self.pager.complete, backend=self.backend)
         landed = fetch_ahead(keys, sources, record_words=self.words.shape[1], backend=self.backend)
-        return dataclasses.replace(self, landed=landed)
+        return dataclasses.replace(self.with_directory(self.directory._replace(slots=slots)), landed=landed)
 
     def _locate(self, moves: Int32[Array, "moves 2"], after: Array, **manner: bool) -> Int32[Array, "moves 2"]:
         assert self.cache and self.cache.address is not None

@@ -23,7 +23,18 @@ from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.mixer import Written, mix_streams
 from pallas_kernels.moe import run_experts
 from pallas_kernels.operation import checking
-from pallas_kernels.paging import await_answers, board, collect_job, fetch, fetch_ahead, jobs, locate, place, submit_job
+from pallas_kernels.paging import (
+    await_answers,
+    board,
+    collect_job,
+    fetch,
+    fetch_ahead,
+    jobs,
+    locate,
+    pick_guesses,
+    place,
+    submit_job,
+)
 from pallas_kernels.paging.directory import EMPTY, PAGE_WORDS, TALLY_SIZE, Directory, Split
 from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.quant.random import SCALES, random_rows
@@ -167,12 +178,14 @@ class _Calls:
         moves = place(Directory.of(owners, uses), row, chosen, decays=(0.99, 0.999), backend="gpu")[2]
         memory, link = allocate(EXPERTS + 1, board.words(EXPERTS)), link_to(self.device)
         memory[1:] = self._words(*memory[1:].shape)
-        if link.pin(memory):  # or else nothing would use these four
+        if link.pin(memory):  # or else nothing would use these five
             board.Board.of(memory[0]).addresses[:, :2] = list(map(address_of, memory[1:]))
             address, tally = jnp.array(address_of(memory)), jnp.zeros(TALLY_SIZE, jnp.int32)
             sources = locate(moves, address, tally, keys=EXPERTS, backend="gpu")
             await_answers(moves, sources, address, tally, backend="gpu")
-            landed = fetch_ahead(moves[1, :1], sources[1:2], record_words=PAGE_WORDS, backend="gpu")
+            likely = Directory.of(owners, uses).slots, row, chosen.ravel(), jnp.int32(1), address, tally
+            guesses = pick_guesses(*likely, size=2, hints=True, backend="gpu")[1:]
+            landed = fetch_ahead(*guesses, record_words=PAGE_WORDS, backend="gpu")
             pool = self._words(owners.size, PAGE_WORDS)
             jax.block_until_ready(fetch(pool, tally, moves, sources, landed, backend="gpu"))
             jax.effects_barrier()  # the records must outlast their check

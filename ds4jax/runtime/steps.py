@@ -76,9 +76,9 @@ def run_block(
     return pool if pool.cache else None, cache, carry, given[0]
 
 
-def _prefetch(block: Any, pool: Pool, x: Array, batch: Batch, layer: Layer) -> Pool:
+def _prefetch(block: Any, pool: Pool, x: Array, batch: Batch, layer: Layer, before: Pool) -> Pool:
     """A layer's router, given the input of the one before, is a fair guess; and exact where routes go by token."""
-    return pool.prefetch(layer, _chosen(block.route(x, batch.tokens), batch))
+    return pool.prefetch(layer, _chosen(block.route(x, batch.tokens), batch), before)
 
 
 def _end_part(x: Array) -> Array:
@@ -105,14 +105,15 @@ def run_model(
     # Traced once for each kind of layer. JAX's caches would keep a lasting function's pools, and their RAM, alive.
     run, guess = (jax.jit(functools.partial(function)) for function in (run_block, _prefetch))
     carry, outputs = model.embed(batch) if handed is None else handed, {}
-    new_pools, new_caches, x = list(pools), list(caches), None
+    new_pools, new_caches, x, before = list(pools), list(caches), None, None
     for place, (block, (layer, index, owner)) in enumerate(zip(model.blocks, layers_of(model, pools), strict=True)):
         pool = new_pools[index]
         if prefetch and x is not None and not pool.calls_back:
-            pool = guess(block, pool, x, batch, pool.layer(layer))
+            pool = guess(block, pool, x, batch, pool.layer(layer), before)
         changed, cache, carry, x = run(block, pool, cache_of(new_caches, place, owner), carry, batch, pool.layer(layer))
         put_cache(new_caches, place, owner, cache)
-        new_pools[index], outputs[layer] = changed or pool, carry
+        new_pools[index] = before = changed or pool
+        outputs[layer] = carry
         if in_parts and len(outputs) in PART_ENDS:
             carry = jax.tree.map(_end_part, carry)
     return carry, [read(outputs[layer]) for layer, read in taps], tuple(new_pools), tuple(new_caches)

@@ -99,7 +99,7 @@ def _located(reference: Any, result: Array, moves: Array, address: Array, **_: A
     if not reference:
         return jnp.float32(0)
     keys, in_ram = reference.keywords["keys"], reference.keywords.get("in_ram")
-    want = locate(moves, address, result, keys, logs=False, passing=False, hints=False, in_ram=in_ram)
+    want = locate(moves, address, result, keys, logs=False, passing=False, in_ram=in_ram)
     wrong = (result != want).any(1) & result.any(1) & (jnp.arange(len(moves)) <= moves[0, 0])
     return wrong[1:].any().astype(jnp.float32)
 

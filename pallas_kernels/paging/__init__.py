@@ -5,7 +5,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels import Backend
 from pallas_kernels.operation import operation
-from pallas_kernels.paging import fetch_gpu, jobs_gpu, jobs_reference, locate_gpu, place_gpu, reference
+from pallas_kernels.paging import fetch_gpu, guess_gpu, jobs_gpu, jobs_reference, locate_gpu, place_gpu, reference
 from pallas_kernels.paging.directory import Directory, Landed, Split
 
 
@@ -34,7 +34,7 @@ def place(
     return (place_gpu if backend == "gpu" else reference).place(directory, row, chosen, split, decays)
 
 
-@operation("keys", "logs", "passing", "hints", "in_ram")
+@operation("keys", "logs", "passing", "in_ram")
 def locate(
     moves: Int32[Array, "moves 2"],
     address: Int32[Array, "2"],
@@ -43,17 +43,15 @@ def locate(
     keys: int,
     logs: bool = False,
     passing: bool = False,
-    hints: bool = False,
     in_ram: bool = False,
     backend: Backend,
 ) -> Int32[Array, "moves 2"]:
     """Returns each move's source on the board at `address`, which has so many `keys`, once `after` has been computed.
 
-    If it `logs`, there are at most `board.ROUND` moves. They make an entry, whose number is in the first row. If it
-    `hints`, they replace the board's hints instead. With `in_ram`, it returns their cells' last two words.
+    If it `logs`, there are at most `board.ROUND` moves. They make an entry, whose number is in the first row. With
+    `in_ram`, it returns their cells' last two words.
     """
-    manner = logs, passing, hints, in_ram
-    return (locate_gpu if backend == "gpu" else reference).locate(moves, address, after, keys, *manner)
+    return (locate_gpu if backend == "gpu" else reference).locate(moves, address, after, keys, logs, passing, in_ram)
 
 
 @operation()
@@ -87,6 +85,29 @@ def fetch(
     A record that has landed is taken from there.
     """
     return (fetch_gpu if backend == "gpu" else reference).fetch(pool, tally, moves, sources, landed)
+
+
+@operation("size", "hints")
+def pick_guesses(
+    slots: Int32[Array, "rows experts"],
+    row: Int32[Array, ""],
+    likely: Int32[Array, " choices"],
+    most: Int32[Array, ""],
+    address: Int32[Array, "2"],
+    after: Array,
+    *,
+    size: int,
+    hints: bool,
+    backend: Backend,
+) -> tuple[Int32[Array, "rows experts"], Int32[Array, " size"], Int32[Array, "size 2"]]:
+    """Of the first `CANDIDATES` likely experts, takes in order at `most` so many different ones that have no slot, and
+    an address on the board once `after` has been computed. Returns their keys and sources, filled up with −1 and 0.
+
+    If it `hints`, the first `board.ROUND` replace the board's hints. `slots` comes back as it was, so that `place` can
+    wait for this and change it with no copy.
+    """
+    run = (guess_gpu if backend == "gpu" else reference).pick_guesses
+    return run(slots, row, likely, most, address, after, size, hints)
 
 
 @operation("record_words")

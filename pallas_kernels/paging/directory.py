@@ -8,6 +8,7 @@ from jaxtyping import Array, Float32, Int32
 
 EMPTY, RESERVED = -1, -2  # in place of a key; a reserved slot is being filled by someone else
 NEVER = 2**31 - 1  # the rank of a slot that may not be taken
+CANDIDATES = 128  # for a guess: one for each of a block's threads
 FETCH_BLOCKS = 128
 PAGE_WORDS = 1024
 

@@ -16,9 +16,7 @@ from pallas_kernels.simt import THREADS
 from pallas_kernels.simt.remote import await_remote, load_remote, store_remote
 
 
-def locate(
-    moves: Array, address: Array, after: Array, keys: int, logs: bool, passing: bool, hints: bool, in_ram: bool
-) -> Array:
+def locate(moves: Array, address: Array, after: Array, keys: int, logs: bool, passing: bool, in_ram: bool) -> Array:
     width = board.words(keys)
 
     @simt.kernel("locate", blocks=1, out=jax.ShapeDtypeStruct(moves.shape, jnp.int32))
@@ -33,12 +31,10 @@ def locate(
             cells = load_remote(own, width, 0, CELL * key + board.ADDRESSES, volatile=True)
             if logs:
                 posted = load_remote(own, width, 0, board.POSTED, volatile=True)[0]
-            if logs or hints:
                 absent = (cells[0, 0] | cells[0, 1]).equals(0).astype(jnp.int32)
                 cell = [simt.where(me.id < count, key[0], -1), absent, *[simt.full((), int(passing))] * 2]
-                entry = CELL * ROUND * (posted & (RING - 1)) + board.LOG if logs else board.HINTS
+                entry = CELL * ROUND * (posted & (RING - 1)) + board.LOG
                 store_remote(own, width, 0, CELL * me.id + entry, simt.stack(cell), mask=me.id < ROUND)
-            if logs:
                 number = (posted + 1).broadcast_to((CELL,))
                 store_remote(own, width, 0, board.POSTED, number, mask=me.id.equals(0), release=True)
                 simt.store(out_gmem, 0, 0, number[:2], mask=me.id.equals(0))

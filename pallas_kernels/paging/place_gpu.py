@@ -1,5 +1,6 @@
 """One block, in which each thread looks after a few of the layer's experts. With no miss, it reads no other layer's."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -14,6 +15,7 @@ from pallas_kernels.paging.directory import EMPTY, NEVER, RESERVED, Directory, S
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 RUN = 8  # loads that a thread has in flight
+TURNS = 8  # slots that are taken after each scan of the pool
 
 
 def _runs[T](size: int, fold: Callable[[Registers, T], T], start: T) -> T:
@@ -85,25 +87,34 @@ def place(
             rank = (simt.where(owner.equals(EMPTY), 0, worth) << bits) | slot
             return simt.where(wanted | owner.equals(RESERVED), NEVER, rank)
 
-        def take_next(turn: Array, carry: tuple[Registers, Registers]) -> tuple[Registers, Registers]:
+        def lowest_ranks(passed: Registers) -> Registers:
+            """This thread's next few, in order: enough for as many turns."""
+
+            def insert(slot: Registers, lows: Registers) -> Registers:
+                rank = ranks(simt.minimum(slot, capacity - 1))
+                rank = simt.where((rank > passed) & (slot < capacity), rank, NEVER)
+                for index in range(rank.shape[0]):
+                    before = simt.where(np.arange(TURNS) > simt.full((), 0), lows[np.arange(TURNS) - 1], -1)
+                    lows = simt.minimum(lows, simt.maximum(before, rank[index]))
+                return lows
+
+            return _runs(capacity, insert, simt.full((TURNS,), NEVER))
+
+        def take_next(lows: Registers, turn: Array, carry: tuple[Registers, Registers]) -> tuple[Registers, Registers]:
             """The directory is written only afterwards, so a slot that is taken is one whose rank has been passed."""
             passed, slots = carry
-
-            def lowest(slot: Registers, best: Registers) -> Registers:
-                rank = ranks(simt.minimum(slot, capacity - 1))
-                return simt.minimum(best, simt.where(rank > passed, rank, NEVER).reduce(lax.min, 0))
-
-            best = simt.warp_reduce(lax.min, _runs(capacity, lowest, simt.full((), NEVER)), (1, 2, 4, 8, 16))
-            simt.barrier()  # the last turn's have been read
-            simt.store(totals_smem, 0, me.warp, best[None], mask=(me.id & 31).equals(0))
-            simt.barrier()
-            best = simt.load(totals_smem, 0, 0, width=WARPS).reduce(lax.min, 0)
+            best = simt.block_reduce(lax.min, simt.where(lows > passed, lows, NEVER).reduce(lax.min, 0), totals_smem)
             takes, worth = (missing > 0) & turns.equals(turn) & (best < NEVER), best >> bits
             if split:
                 takes = takes & (fetched | worth.equals(0) | (lead > ((worth - 1) << bits).view(jnp.float32)))
             return best, simt.where(takes, best & (2**bits - 1), slots)
 
-        _, slots = lax.fori_loop(0, jnp.minimum(misses_smem[0, 0], most), take_next, (simt.full((), -1), slots))
+        def take_few(scan: Array, carry: tuple[Registers, Registers]) -> tuple[Registers, Registers]:
+            take = functools.partial(take_next, lowest_ranks(carry[0]))
+            return lax.fori_loop(scan * TURNS, jnp.minimum(needed, (scan + 1) * TURNS), take, carry)
+
+        needed = jnp.minimum(misses_smem[0, 0], most)
+        _, slots = lax.fori_loop(0, lax.div(needed + TURNS - 1, TURNS), take_few, (simt.full((), -1), slots))
         moved = (missing > 0) & (slots >= 0)
         places = _turns(moved.astype(jnp.int32), totals_smem)[0] if split else turns
 

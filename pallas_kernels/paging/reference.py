@@ -4,8 +4,18 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.paging import board as layout
-from pallas_kernels.paging.board import EITHER, FAILED, NOBODY, POSTED, RING, Board
-from pallas_kernels.paging.directory import EMPTY, NEVER, RESERVED, WAITED, Directory, Landed, Split, slot_bits
+from pallas_kernels.paging.board import EITHER, FAILED, NOBODY, POSTED, RING, ROUND, Board
+from pallas_kernels.paging.directory import (
+    CANDIDATES,
+    EMPTY,
+    NEVER,
+    RESERVED,
+    WAITED,
+    Directory,
+    Landed,
+    Split,
+    slot_bits,
+)
 from pallas_kernels.simt.remote import call_host, lead, poll, words_at
 
 
@@ -57,23 +67,38 @@ def read(addresses: Array, record_words: int) -> Array:
     return call_host(on_host, jax.ShapeDtypeStruct((addresses.size // 2, record_words), jnp.int32), addresses)
 
 
-def locate(
-    moves: Array, address: Array, after: Array, keys: int, logs: bool, passing: bool, hints: bool, in_ram: bool
-) -> Array:
+def locate(moves: Array, address: Array, after: Array, keys: int, logs: bool, passing: bool, in_ram: bool) -> Array:
     def on_host(moves: np.ndarray, address: np.ndarray, _: np.ndarray) -> np.ndarray:
         board = Board.at(address, keys)
         wanted, sources = moves[1 : 1 + moves[0, 0], 0], np.zeros_like(moves)
         cells = board.addresses[wanted]
         sources[1 : 1 + len(wanted)] = cells[:, 2:] if in_ram else cells[:, :2]
-        if (logs or hints) and len(wanted):
-            entry = board.hints if hints else board.log[board.flags[POSTED] % RING]
+        if logs and len(wanted):
+            entry = board.log[board.flags[POSTED] % RING]
             entry[...] = -1, 0, passing, passing
             entry[: len(wanted), 0], entry[: len(wanted), 1] = wanted, ~cells[:, :2].any(1)
-            if logs:
-                board.flags[POSTED] = sources[0] = lead(board.flags[POSTED], -1)
+            board.flags[POSTED] = sources[0] = lead(board.flags[POSTED], -1)
         return sources
 
     return call_host(on_host, jax.ShapeDtypeStruct(moves.shape, jnp.int32), moves, address, after.ravel()[0])
+
+
+def pick_guesses(
+    slots: Array, row: Array, likely: Array, most: Array, address: Array, after: Array, size: int, hints: bool
+) -> tuple[Array, Array, Array]:
+    def on_host(absent: np.ndarray, most: np.ndarray, address: np.ndarray, _: np.ndarray) -> tuple:
+        board, keys = Board.at(address, slots.size), np.full(size, -1, np.int32)
+        reachable = board.addresses[absent, :2].any(1)
+        if hints:
+            board.hints[:, :2] = np.stack([absent, (absent >= 0) & ~reachable], axis=1)[:ROUND]
+        taken = list(dict.fromkeys(absent[(absent >= 0) & reachable]))[: min(size, int(most))]
+        keys[: len(taken)] = taken
+        return keys, board.addresses[keys, :2] * (keys[:, None] >= 0)
+
+    likely = jnp.pad(likely, (0, CANDIDATES), constant_values=-1)[:CANDIDATES]
+    absent = jnp.where((likely >= 0) & (slots[row, likely] < 0), row * slots.shape[1] + likely, -1)
+    shapes = jax.ShapeDtypeStruct((size,), jnp.int32), jax.ShapeDtypeStruct((size, 2), jnp.int32)
+    return slots, *call_host(on_host, shapes, absent, most, address, after.ravel()[0])
 
 
 def await_answers(moves: Array, sources: Array, address: Array, after: Array) -> tuple[Array, Array]:

@@ -19,7 +19,15 @@ from pallas_kernels.simt.arithmetic import (
     square_root,
     unpack_pairs,
 )
-from pallas_kernels.simt.collective import block_scan, block_sum, mma, transpose_tiles, warp_max, warp_reduce
+from pallas_kernels.simt.collective import (
+    block_reduce,
+    block_scan,
+    block_sum,
+    mma,
+    transpose_tiles,
+    warp_max,
+    warp_reduce,
+)
 from pallas_kernels.simt.jobs import Job, run
 from pallas_kernels.simt.launch import interpret, kernel, shared
 from pallas_kernels.simt.memory import await_copies, barrier, copy_async, increment, load, order_loads, store, word_at

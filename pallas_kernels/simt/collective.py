@@ -86,9 +86,13 @@ def _warp_totals(total: Registers, totals_smem: jax.Ref) -> Registers:
     return load(totals_smem, 0, 0, width=WARPS)
 
 
+def block_reduce(fn: Callable[..., Any], x: Registers, totals_smem: jax.Ref) -> Registers:
+    """Folds over one value from every thread. The scratch is `[1, WARPS]`."""
+    return _warp_totals(warp_reduce(fn, x, (1, 2, 4, 8, 16)), totals_smem).reduce(fn, 0)
+
+
 def block_sum(x: Registers, totals_smem: jax.Ref) -> Registers:
-    """The sum of one value from every thread. The scratch is `[1, WARPS]`."""
-    return _warp_totals(warp_reduce(operator.add, x, (1, 2, 4, 8, 16)), totals_smem).sum(0)
+    return block_reduce(operator.add, x, totals_smem)
 
 
 def block_scan(x: Registers, totals_smem: jax.Ref) -> Registers:

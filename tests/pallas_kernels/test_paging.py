@@ -6,10 +6,21 @@ import numpy as np
 import pytest
 
 from ds4jax.experts.link import allocate, link_to
-from pallas_kernels.paging import await_answers, board, collect_job, fetch, fetch_ahead, jobs, locate, place, submit_job
-from pallas_kernels.paging.directory import EMPTY, RESERVED, TALLY_SIZE, WAITED, Directory, Landed, Split
+from pallas_kernels.paging import (
+    await_answers,
+    board,
+    collect_job,
+    fetch,
+    fetch_ahead,
+    jobs,
+    locate,
+    pick_guesses,
+    place,
+    submit_job,
+)
+from pallas_kernels.paging.directory import CANDIDATES, EMPTY, RESERVED, TALLY_SIZE, WAITED, Directory, Landed, Split
 from pallas_kernels.paging.fetch_gpu import AHEAD_BLOCKS, TILE_WORDS
-from pallas_kernels.paging.place_gpu import RUN
+from pallas_kernels.paging.place_gpu import RUN, TURNS
 from pallas_kernels.paging.reference import read
 from pallas_kernels.simt import THREADS, remote
 from pallas_kernels.simt.remote import address_of, lead
@@ -68,6 +79,16 @@ def test_place_matches_its_reference(rows, experts, capacity, tokens, active):
             np.testing.assert_array_equal(a, b)
         np.testing.assert_allclose(got.uses, want.uses, rtol=1e-6)
         directory = want
+
+
+@pytest.mark.parametrize("misses", [TURNS, TURNS + 1])
+def test_the_least_used_slots_may_all_be_one_threads(misses):
+    capacity = (TURNS + 1) * THREADS + 1
+    uses = np.ones((2, capacity))
+    uses[0, ::THREADS] = np.linspace(0.9, 0.1, TURNS + 2)
+    chosen = np.where(np.arange(TURNS + 1) < misses, np.arange(TURNS + 1), -1).astype(np.int32)[None]
+    slots = on_kernels(place, directory_of(range(capacity), uses), np.int32(1), chosen, decays=DECAYS)[1]
+    assert slots[0, :misses].tolist() == list(range(capacity - 1, 0, -THREADS))[:misses]
 
 
 def test_the_first_expert_of_all_can_be_evicted():
@@ -174,14 +195,34 @@ def test_fetch_ahead_gives_the_records(run, keys):
 
 
 @BOTH
-def test_hints_replace_the_last_ones_and_are_not_logged(run):
+def test_locate_can_give_the_places_in_ram(run):
     host = Host(5, 4, [4])
     host.board.addresses[:, 2:] = np.arange(10).reshape(5, 2)
-    host.board.hints[...] = 1
-    np.testing.assert_array_equal(host.locate(run, MOVES, hints=True)[1:3], host.board.addresses[[4, 3], :2])
-    assert host.board.hints[:2, :2].tolist() == [[4, 0], [3, 1]] and (host.board.hints[2:, 0] == -1).all()
-    assert not host.board.flags.any() and not host.board.log.any()
     assert host.locate(run, MOVES, in_ram=True)[1:3].tolist() == [[8, 9], [6, 7]]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("likely", "most", "keys"),
+    [
+        ([1, -1, 2, 4, 4, 0, 3], 3, [4, 0, 3]),
+        ([1, -1, 2, 4, 4, 0, 3], 1, [4, -1, -1]),
+        ([1, -1, 2, 2, 2, 1, 1], 3, [-1, -1, -1]),
+        ([3] * (CANDIDATES - 1) + [0, 4], 3, [3, 0, -1]),
+    ],
+)
+@pytest.mark.parametrize("row", [0, 1])
+def test_guesses_are_the_first_that_have_an_address_and_no_slot(run, likely, most, keys, row):
+    """Expert 1 has slot 0, and expert 2 no address."""
+    host, slots = Host(10, 4, [0, 1, 3, 4, 5, 6, 8, 9]), np.tile(np.int32([-1, 0, -1, -1, -1]), (2, 1))
+    host.board.hints[...], keys = 1, [key + 5 * row * (key >= 0) for key in keys]
+    operands = jnp.array(slots), np.int32(row), np.int32(likely), np.int32(most), host.address, slots
+    after, got, sources = run(pick_guesses, *operands, size=3, hints=True)
+    assert (after.tolist(), got.tolist()) == (slots.tolist(), keys)
+    assert sources.tolist() == [address_of(host.records[key]).tolist() if key >= 0 else [0, 0] for key in keys]
+    hinted = (likely + [-1] * board.ROUND)[: board.ROUND]
+    assert host.board.hints[:, :2].tolist() == [[-1 if abs(x) == 1 else x + 5 * row, x == 2] for x in hinted]
+    assert not host.board.flags.any() and not host.board.log.any()
 
 
 @BOTH

@@ -146,6 +146,11 @@ _OFF_BY_ONE = {
         ("a guess of key 0 uncounted", "paging fetch", "own >= 0", "own > 0"),
         ("ahead: key 0 skipped", "paging ahead", "keys_gmem[guess] >= 0", "keys_gmem[guess] > 0"),
     ],
+    "paging/guess_gpu.py": [
+        ("expert 0 never guessed", "paging guesses", "(expert >= 0)", "(expert > 0)"),
+        ("slot 0 guessed again", "paging guesses", "key)[0] < 0", "key)[0] <= 0"),
+        ("one guess too many", "paging guesses", "< most_gmem", "<= most_gmem"),
+    ],
     "paging/jobs_gpu.py": [
         ("slot 0 given to the host", "paging job", "(slot < 0)", "(slot <= 0)"),
         ("expert 0 never given", "paging job", "(expert >= 0)", "(expert > 0)"),
