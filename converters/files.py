@@ -13,15 +13,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from jaxtyping import Int64, UInt8
 
 from converters.direct import DirectReader
 from converters.errors import Ds4jaxError
 from converters.limits import BYTES_PER_JSON_VALUE, MAX_JSON_DIGITS, TEXT_BYTES
-from converters.scatter import try_reads
 
 PARTIAL_SUFFIX = ".partial"
-FEW_READS = 64  # so many are as quick one by one
 
 
 class File(contextlib.AbstractContextManager["File"]):
@@ -56,16 +53,6 @@ class File(contextlib.AbstractContextManager["File"]):
 
     def read_into(self, out: np.ndarray | bytearray, offset_bytes: int, *, direct: bool = False) -> None:
         """Fills `out`, which must be contiguous. With `direct`, whole pages may go round the file cache."""
-        self._fill(out, offset_bytes, direct)
-        self._check_unchanged()
-
-    def read_by(self, read: Callable[[int], int], offset_bytes: int, size_bytes: int, *, direct: bool) -> int:
-        """For a `read` as `DirectReader.attempt` takes. If it gets nothing, ordinary reads will say what is wrong."""
-        count = (direct and self._direct.attempt(read, offset_bytes, size_bytes)) or read(self._file.fileno())
-        self._check_unchanged()
-        return count
-
-    def _fill(self, out: np.ndarray | bytearray, offset_bytes: int, direct: bool = False) -> None:
         rest = memoryview(out).cast("B")  # type: ignore[arg-type]
         if direct:
             count = self._direct.read(rest, offset_bytes)
@@ -79,34 +66,22 @@ class File(contextlib.AbstractContextManager["File"]):
                 self._check_unchanged()
                 raise Ds4jaxError(f"{self.path}: the file is cut short: it has no byte {offset_bytes:,}")
             rest, offset_bytes = rest[count:], offset_bytes + count
+        self._check_unchanged()
+
+    def read_by(self, read: Callable[[int], int], direct: tuple[int, int] | None = None) -> int:
+        """For a `read` as `DirectReader.attempt` takes. If it gets nothing, ordinary reads will say what is wrong.
+
+        It may go round the file cache, if `direct` has the offset and size of some bytes that it reads.
+        """
+        count = (direct and self._direct.attempt(read, *direct)) or read(self._file.fileno())
+        self._check_unchanged()
+        return count
 
     def read(self, offset_bytes: int, size_bytes: int) -> bytearray:
         data = bytearray(size_bytes)
         if data:
             self.read_into(data, offset_bytes)
         return data
-
-    def read_scattered(self, out: UInt8[np.ndarray, "rows bytes"], offsets_bytes: Int64[np.ndarray, " rows"]) -> None:
-        """Fills each row from its own place. The disk is told of all before any is awaited, so it works on many."""
-        rest: Any = slice(None)
-        if len(out) > FEW_READS:
-            rest = np.ones(len(out), bool)
-            for wait in (False, True):
-                with contextlib.suppress(OSError):
-                    try_reads(self._file.fileno(), out, offsets_bytes, rest, wait=wait)
-        places = zip(np.arange(len(out))[rest].tolist(), offsets_bytes[rest].tolist(), strict=True)
-        for row, offset_bytes in [(row, at) for row, at in places if not self._read_or_prefetch(out[row], at)]:
-            self._fill(out[row], offset_bytes)
-        self._check_unchanged()
-
-    def _read_or_prefetch(self, out: UInt8[np.ndarray, " bytes"], offset_bytes: int) -> bool:
-        """Returns whether the bytes were in the file cache. Not every system can tell, or takes the advice."""
-        try:
-            return os.preadv(self._file.fileno(), [out], offset_bytes, os.RWF_NOWAIT) == len(out)  # type: ignore[list-item]
-        except (OSError, AttributeError):
-            with contextlib.suppress(OSError, AttributeError):
-                os.posix_fadvise(self._file.fileno(), offset_bytes, len(out), os.POSIX_FADV_WILLNEED)
-            return False
 
     def require(self, size_bytes: int, what: str) -> None:
         """Checks that the file reaches the end of `what`."""

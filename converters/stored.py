@@ -3,10 +3,8 @@
 import dataclasses
 import functools
 import math
-import os
 import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jaxtyping import Int32, Int64, UInt8
@@ -18,10 +16,8 @@ from pallas_kernels.cpu import moves
 from pallas_kernels.quant import FORMATS, TABLE_FORMATS, Format
 
 BAND_BYTES = 8 << 20  # rows are repacked this much at a time: a whole matrix of any published expert
-SCATTERED_ROWS = 4096  # for one thread at a time
 
 _thread = threading.local()
-_readers = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "ds4jax-rows")
 
 
 def _scratch(size_bytes: int) -> UInt8[np.ndarray, " bytes"]:
@@ -109,20 +105,24 @@ class StoredTensor:
     def read_scattered(self, rows: Int64[np.ndarray, " rows"]) -> Int32[np.ndarray, "rows words"]:
         """Returns these rows, packed."""
         out = np.empty((len(rows), self.format.row_words(self.shape[-1])), np.int32)
-
-        def read(first: int) -> None:
-            band = slice(first, first + SCATTERED_ROWS)
-            raw = np.empty((len(rows[band]), self.row_bytes), np.uint8)
-            self.file.read_scattered(raw, self.offset_bytes + rows[band] * self.row_bytes)
-            self.format.pack(raw, out[band])
-
-        list((_readers.map if len(rows) > SCATTERED_ROWS else map)(read, range(0, len(rows), SCATTERED_ROWS)))
+        read = functools.partial(
+            moves.read_scattered, moves.Stored(self.format, self.shape[-1], self.offset_bytes, out), rows
+        )
+        if len(rows) and not (moves.pays(self.size_bytes) and self.file.read_by(read)):
+            raw = np.empty((len(rows), self.row_bytes), np.uint8)
+            for own, row in zip(raw, rows.tolist(), strict=True):
+                self.file.read_into(own, self.offset_bytes + row * self.row_bytes)
+            self.format.pack(raw, out)
         return out
 
     def read_expert(self, expert: int, out: Int32[np.ndarray, "rows words"], direct: bool) -> None:
-        self._read_in_file_order(self.first_row(expert), out, direct)
+        self._read_in_file_order(self._first_row(expert), out, direct)
 
-    def first_row(self, expert: int) -> int:
+    def rows_of(self, expert: int, out: Int32[np.ndarray, "rows words"]) -> moves.Stored:
+        offset_bytes = self.offset_bytes + self._first_row(expert) * self.row_bytes
+        return moves.Stored(self.format, self.shape[-1], offset_bytes, out)
+
+    def _first_row(self, expert: int) -> int:
         return expert * (self.expert_stride_rows or self.shape[1])
 
     def _read_in_file_order(self, first: int, out: Int32[np.ndarray, "rows words"], direct: bool = False) -> None:
@@ -148,15 +148,9 @@ class StoredTensor:
 
 def read_matrices(parts: Mapping[StoredTensor, Int32[np.ndarray, "rows words"]], expert: int, direct: bool) -> None:
     """One expert's, from one file: in pieces on several threads, or failing that in turn."""
-    stored = [
-        moves.Stored(
-            tensor.format, tensor.shape[-1], tensor.offset_bytes + tensor.first_row(expert) * tensor.row_bytes, out
-        )
-        for tensor, out in parts.items()
-    ]
+    stored = [tensor.rows_of(expert, out) for tensor, out in parts.items()]
     file, read = next(iter(parts)).file, functools.partial(moves.read_packed, stored)
-    if not (
-        moves.pays(*parts.values()) and file.read_by(read, stored[0].offset_bytes, stored[0].out.nbytes, direct=direct)
-    ):
+    sample = (stored[0].offset_bytes, stored[0].out.nbytes) if direct else None
+    if not (moves.pays(sum(out.nbytes for out in parts.values())) and file.read_by(read, sample)):
         for tensor, out in parts.items():
             tensor.read_expert(expert, out, direct)

@@ -1,11 +1,11 @@
-// Bringing an expert's record to pinned memory while a GPU waits for it. moves.py describes the calls.
+// Bringing an expert's record, or a table's rows, to a GPU that waits for them. moves.py describes the calls.
 
 #define use_threads use_movers  // a pool of their own, since they wait for the disk
 #include "threads.h"
 #include "vectors.h"
 
 // A piece stays in the second cache between being read and being packed.
-enum { PIECE_BYTES = 256 << 10, PAGE_BYTES = 4096, MAX_FIELDS = 5 };
+enum { PIECE_BYTES = 256 << 10, PAGE_BYTES = 4096, MAX_FIELDS = 5, SCATTERED = 256 };
 
 // Rows as a file holds them, and where they go. Fields are as in quant/formats.py; those left over have no size.
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
     struct { i64 offset, size; } fields[MAX_FIELDS];
 } Stored;
 
-typedef struct { int file; const Stored *matrices; _Atomic int *failed; } Read;
+typedef struct { int file; const Stored *matrices; _Atomic int *failed; const i64 *rows; } Read;
 
 INLINE void gather(u8 *out, const u8 *in, i64 size, i64 blocks, i64 block_bytes) {
     for (i64 block = 0; block < blocks; block++) __builtin_memcpy(out + block * size, in + block * block_bytes, size);
@@ -60,7 +60,38 @@ int read_packed(int file, const Stored *matrices, int count) {
         if (matrices[i].row_bytes > PIECE_BYTES) return 0;
         pieces += pieces_of(matrices + i);
     }
-    in_parallel(read_task, &(Read){file, matrices, &failed}, pieces);
+    in_parallel(read_task, &(Read){file, matrices, &failed, 0}, pieces);
+    return !failed;
+}
+
+// If the bytes are not in the file cache, the disk starts on them.
+static int read_cached(int file, u8 *out, i64 size_bytes, i64 offset_bytes) {
+#ifdef __linux__
+    if (preadv2(file, &(Target){out, size_bytes}, 1, offset_bytes, RWF_NOWAIT) == size_bytes) return 1;
+    posix_fadvise(file, offset_bytes, size_bytes, POSIX_FADV_WILLNEED);
+#endif
+    return 0;
+}
+
+// The disk is told of all its rows before any is awaited, so it works on many.
+static void scattered_task(const void *job, i64 index) {
+    const Read *read = job;
+    const Stored *table = read->matrices;
+    const i64 first = index * SCATTERED, size = table->row_bytes;
+    u8 row[size], done[SCATTERED] = {};
+    for (int waits = 0; waits < 2; waits++)
+        for (i64 i = 0; i < MIN(SCATTERED, table->rows - first); i++) {
+            const i64 start = table->offset_bytes + read->rows[first + i] * size;
+            if (done[i]) continue;
+            done[i] = waits ? pread(read->file, row, size, start) == size : read_cached(read->file, row, size, start);
+            if (done[i]) pack(table, row, table->out + (first + i) * table->out_row_bytes);
+            else if (waits) *read->failed = 1;
+        }
+}
+
+int read_scattered(int file, const Stored *table, const i64 *rows) {
+    _Atomic int failed = table->row_bytes > PIECE_BYTES;
+    if (!failed) in_parallel(scattered_task, &(Read){file, table, &failed, rows}, CEIL_DIV(table->rows, SCATTERED));
     return !failed;
 }
 

@@ -1,4 +1,4 @@
-"""Reading and copying a record on several threads. Decode waits for one at a time, which is too brief for Python's."""
+"""Reading and copying a record or a table's rows, on several threads. Each has too little to do for one of Python's."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ from pallas_kernels import cpu
 from pallas_kernels.quant import Format
 
 LEAST_BYTES = 1 << 19  # anything smaller is as quick on one thread
-MOVERS = min(8, os.cpu_count() or 1)
+MOVERS = min(12, max(2, (os.cpu_count() or 1) * 3 // 4))
 MAX_FIELDS = 5
 YIELDS, NAP_SECONDS = 4096, 5e-5
 
@@ -44,22 +44,31 @@ def _blocks(format: Format) -> tuple[int, ...]:
     return format.block_bytes, *sum(format.fields, ()), *(0, 0) * (MAX_FIELDS - len(format.fields))
 
 
-def pays(*arrays: np.ndarray) -> bool:
-    return sum(array.nbytes for array in arrays) >= LEAST_BYTES and _library() is not None
+def pays(size_bytes: int) -> bool:
+    return size_bytes >= LEAST_BYTES and _library() is not None
+
+
+def _described(matrices: Sequence[Stored]) -> Int64[np.ndarray, "matrices fields"]:
+    return np.array([
+        (offset_bytes, len(out), format.raw_bytes(columns), out.ctypes.data, out.strides[0], *_blocks(format))
+        for format, columns, offset_bytes, out in matrices
+    ], np.int64)  # fmt: skip
 
 
 def read_packed(matrices: Sequence[Stored], descriptor: int) -> int:
     """Returns the bytes that it packed: all, or none. The file may be open for direct reads."""
-    table = [
-        (offset_bytes, len(out), format.raw_bytes(columns), out.ctypes.data, out.strides[0], *_blocks(format))
-        for format, columns, offset_bytes, out in matrices
-    ]
-    done = cpu.library().read_packed(descriptor, np.array(table, np.int64).ctypes, len(table))
+    done = cpu.library().read_packed(descriptor, _described(matrices).ctypes, len(matrices))
     return done * sum(matrix.out.nbytes for matrix in matrices)
 
 
+def read_scattered(table: Stored, rows: Int64[np.ndarray, " rows"], descriptor: int) -> int:
+    """Likewise, for these rows of it."""
+    done = cpu.library().read_scattered(descriptor, _described([table]).ctypes, np.ascontiguousarray(rows, "i8").ctypes)
+    return done * table.out.nbytes
+
+
 def copy(out: Int32[np.ndarray, " words"], words: Int32[np.ndarray, " words"]) -> None:
-    if pays(out):
+    if pays(out.nbytes):
         cpu.library().copy(out.ctypes, words.ctypes, ctypes.c_int64(out.nbytes))
     else:
         np.copyto(out, words)

@@ -21,7 +21,7 @@ DATA = np.random.default_rng(0).integers(0, 256, 4 * PIECE_BYTES, np.uint8)
 
 @pytest.fixture(scope="module", autouse=True)
 def threads():
-    assert moves.pays(DATA)
+    assert moves.pays(DATA.size)
 
 
 @pytest.fixture(scope="module")
