@@ -64,6 +64,7 @@ class Prefetcher:
         self._pools, self._loader = pools, ThreadPoolExecutor(1, "ds4jax-load")
         self._index_of = {layer: index for index, pool in enumerate(pools) for layer in pool.layers if layer < depth}
         self._loads: dict[int, tuple[Array, Future[None]]] = {}
+        self._addresses = [pool.words.unsafe_buffer_pointer() for pool in pools]
         self._found = [pool.count_traffic().from_pool for pool in pools]
 
     @staticmethod
@@ -77,7 +78,7 @@ class Prefetcher:
         return any(np.array(pool.directory.slots).min() < 0 for pool in pools)
 
     def deliver(self, layer: int) -> None:
-        """Waits for the layer before, starts on the next layer's experts, and returns when this one's are there."""
+        """Returns when its experts are there. The next layer's will start when the layer before has ended."""
         if layer - 1 not in self._index_of:
             self._start(layer)
         if layer + 1 in self._index_of:
@@ -103,11 +104,19 @@ class Prefetcher:
         row = pool.layers.index(layer)
         directory, reserved, present = _reserve(pool.directory, np.int32(row), np.bool_(layer - 1 in pool.layers))
         self._pools[index] = pool.with_directory(directory)
-        slots, present = jax.device_get((reserved, present))
-        self._found[index] += int(present)
-        moves = {row * pool.experts + expert: slot for expert, slot in enumerate(slots.tolist()) if slot >= 0}
-        # A donated array stays where it is, so the copies can go on while programs take the pool and return it.
-        address = pool.words.block_until_ready().unsafe_buffer_pointer()
-        self._loads[layer] = reserved, (done := self._loader.submit(pool.pager.copy, address, moves, passing=True))
+        # A donated array stays where it is, so the copies can go on while programs take the pool and return it. But a
+        # CPU copies one of which NumPy has a view.
+        pager, experts = pool.pager, pool.experts
+        address = (
+            self._addresses[index] if pager.link.overlaps else pool.words.block_until_ready().unsafe_buffer_pointer()
+        )
+
+        def load() -> None:
+            slots, found = jax.device_get((reserved, present))
+            self._found[index] += int(found)
+            moves = {row * experts + expert: slot for expert, slot in enumerate(slots.tolist()) if slot >= 0}
+            pager.copy(address, moves, passing=True)
+
+        self._loads[layer] = reserved, (done := self._loader.submit(load))
         if not pool.pager.link.overlaps:
             wait([done])

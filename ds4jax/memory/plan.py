@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -25,8 +25,10 @@ AUTO_PARALLEL = 8  # with three drafts each, as many tokens as decode's kernels 
 PARALLEL_SHARE = 0.1  # of the same, for further sequences; or `HOST_SHARE` of what all the experts leave
 AUTO_CHUNKS = (32768, 16384, 8192, 4096, 2048, 512, 128)  # the first that leaves room
 AUTO_MAX_CHUNK = {"gpu": 8192, "cpu": 512}
+SUB_CHUNK = 8192  # a layer takes a longer chunk in such parts, which are as quick and need less scratch
 LONG_CHUNK_CHOICES = 24  # for each expert, on average: such a chunk needs nearly all of them
 SLOT_PADDING = 0.15  # at most. Qwen's nine sizes of expert then take three pools, and 4% more memory
+LAYER_SHARE = 0.15  # of the pools' bytes, at most, go to make each hold a whole layer
 SLACK_BYTES = GIB // 4  # logits, decode's temporaries, fragmentation
 PROCESS_BYTES = 15 * GIB // 4  # of RAM beside a GPU: what loading and compiling add to the process
 HOST_SHARE = 0.75  # of free RAM, when the budget is "auto"
@@ -109,6 +111,29 @@ def size_text(size_bytes: float) -> str:
 
 def dense_size(files: ModelFiles) -> int:
     return sum(4 * math.prod(tensor.packed_shape) for tensor in files.tensors.values())
+
+
+def chunk_bytes(footprint: Footprint, chunk: int) -> int:
+    """Its scratch. Beside a sub-chunk's lies the whole chunk's carry."""
+    whole = chunk * footprint.carry_bytes + (chunk - SUB_CHUNK) * footprint.held_bytes_per_token
+    return min(chunk, SUB_CHUNK) * footprint.scratch_bytes_per_token + whole * (chunk > SUB_CHUNK)
+
+
+def share_slots(pools: Sequence[PoolPlan], budget: int) -> list[int]:
+    """Every pool keeps the same fraction of its experts; but a layer's at least, if that costs the others little."""
+    fraction = budget / sum(pool.expert_bytes for pool in pools)
+    lacking = sum(max(0, pool.experts - fraction * pool.keys) * pool.slot_bytes for pool in pools)
+    whole_layers = lacking <= LAYER_SHARE * budget and sum(pool.experts * pool.slot_bytes for pool in pools) <= budget
+    slots, rest = {}, sorted(range(len(pools)), key=lambda index: pools[index].keys)
+    while whole_layers and budget * len(pools[rest[0]].layers) < sum(pools[index].expert_bytes for index in rest):
+        index = rest.pop(0)
+        slots[index] = pools[index].experts
+        budget -= slots[index] * pools[index].slot_bytes
+    least, every = sum(pools[index].slot_bytes for index in rest), sum(pools[index].expert_bytes for index in rest)
+    for index in rest:
+        more = pools[index].keys - 1
+        slots[index] = 1 + min(more, more * (budget - least) // max(1, every - least))
+    return [slots[index] for index in range(len(pools))]
 
 
 def default_context(files: ModelFiles, footprint_at: Callable[[int], Footprint], device_bytes: int) -> int:
@@ -195,7 +220,7 @@ def _plan(
         footprint = footprint_at(context)
         staged = max(footprint.ram_bytes, default=0)  # one layer's keys and values
         state = sequences * (footprint.state_bytes + draft.cache)
-        scratch = max(chunk * footprint.scratch_bytes_per_token + staged, encoder_scratch) + SLACK_BYTES
+        scratch = max(chunk_bytes(footprint, chunk) + staged, encoder_scratch) + SLACK_BYTES
         return state, scratch, device_bytes - dense - state - scratch
 
     auto, most = chunk_setting("prefill_chunk", options.prefill_chunk)
@@ -228,16 +253,12 @@ def _plan(
         ram = free.host_bytes - kv_ram if gpu else room - min(pool_budget, all_bytes)
         host_budget = host_budget_of(options.host_cache, all_bytes=all_bytes, experts=keys, free_bytes=ram, gpu=gpu)
 
-    def share(count: int, budget: int, spent: int = 0) -> int:
-        """Every pool keeps the same fraction of its experts."""
-        return min(count, count * (budget - spent) // max(1, all_bytes - spent))
-
-    def sized(pool: PoolPlan) -> PoolPlan:
-        slots = 1 + share(pool.keys - 1, pool_budget, least_bytes)
-        return pool._replace(slots=slots, host_slots=share(pool.keys, host_budget))
-
+    sized = tuple(
+        pool._replace(slots=slots, host_slots=min(pool.keys, pool.keys * host_budget // all_bytes))
+        for pool, slots in zip(own + draft.pools, share_slots(own + draft.pools, pool_budget), strict=True)
+    )
     long_chunk = math.ceil(LONG_CHUNK_CHOICES * files.config["expert_count"] / files.config["expert_used_count"])
     process, scratch = psutil.Process().memory_info().rss + PROCESS_BYTES * gpu + encoder_ram, scratch + free.set_aside
     held = options.kv_resident if kv_ram else None
-    figures = context, chunk, long_chunk, dense, state, scratch, tuple(map(sized, own)), streaming, process, sequences
-    return Plan(*figures, held, kv_ram, draft_pools=tuple(map(sized, draft.pools)))
+    figures = context, chunk, long_chunk, dense, state, scratch, sized[: len(own)], streaming, process, sequences
+    return Plan(*figures, held, kv_ram, draft_pools=sized[len(own) :])

@@ -41,8 +41,8 @@ class Table(Protocol):
     ) -> Float32[Array, "*tokens count width"]:
         """The rows that `rows_of` gives for each key, on the host. Nothing is read for a key that starts with −1."""
 
-    def prefetch(self, keys: Keys, rows_of: RowsOf) -> None:
-        """These will be looked up after the next look-up. A wrong forecast only costs time."""
+    def prefetch(self, keys: Keys, rows_of: RowsOf, after: int) -> None:
+        """These will be looked up `after` so many others. A wrong forecast only costs time."""
 
 
 class Weights(Protocol):
@@ -113,6 +113,19 @@ class Batch(NamedTuple):
         counted = known[:, :1] + jnp.arange(-earlier, 0)[:, None]
         return jnp.concatenate([counted, known], axis=1)[:, known.shape[1] - self.tokens.shape[1] :]
 
+    def part(self, first: Int32[Array, ""] | int, size: int) -> "Batch":
+        """For the layers, so with no embeddings. Past the end it is padding."""
+
+        def cut(x: Array, size: int) -> Array:
+            return jnp.take(x, first + jnp.arange(size), axis=1, mode="clip")
+
+        part = Batch(cut(self.tokens, size), self.starts + first, (self.lengths - first).clip(0, size), self.slots)
+        if self.earlier_rope_positions is None:
+            return part
+        earlier = self.earlier_rope_positions.shape[1]
+        known = cut(self.rope_history(earlier), earlier + size)  # type: ignore[arg-type]
+        return part._replace(rope_positions=known[:, earlier:], earlier_rope_positions=known[:, :earlier])
+
 
 class LayerCache(NamedTuple):
     """Two pytrees of arrays, each with a leading batch axis."""
@@ -146,6 +159,7 @@ class Footprint(NamedTuple):
     carry: Any = ()  # for one token: a pytree of `jax.ShapeDtypeStruct`
     ram_bytes: tuple[int, ...] = ()  # of a sequence's keys and values in each layer, if they are in RAM
     encoder_bytes: tuple[int, int] = (0, 0)  # of RAM for an image encoder, and of scratch while it runs
+    held_bytes_per_token: int = 0  # those of the scratch that last for a whole chunk, such as a drafter's taps
     sparse: bool = False  # each `kv` is empty, or keys, values and the keys of their blocks: `kv_resident` suits it
     owners: tuple[int, ...] = ()  # of each layer's `kv`; empty if each has its own
     upper: Upper | None = None
@@ -153,6 +167,15 @@ class Footprint(NamedTuple):
     @property
     def state_bytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.state))
+
+    @property
+    def carry_bytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.carry))
+
+    def holding(self, size_bytes: int) -> "Footprint":
+        """With so much more for each token of a chunk."""
+        scratch, held = self.scratch_bytes_per_token + size_bytes, self.held_bytes_per_token + size_bytes
+        return self._replace(scratch_bytes_per_token=scratch, held_bytes_per_token=held)
 
     def of_layers(self, layers: range) -> "Footprint":
         own = slice(layers.start, layers.stop)

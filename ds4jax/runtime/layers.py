@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Int32
 
 from ds4jax.experts.pool import Layer, Pool
 from ds4jax.experts.prefetcher import Prefetcher
+from ds4jax.memory import plan
 from ds4jax.models.base import Batch, LayerCache, Model, Routes
 from ds4jax.runtime import programs, steps
 from ds4jax.runtime.faults import raise_first_fault
@@ -23,6 +25,23 @@ def shapes_of(*trees: Any) -> Any:
     """What tells one program of a function from another."""
     leaves, tree = jax.tree.flatten(trees)
     return tree, *map(np.shape, leaves)
+
+
+_part = jax.jit(Batch.part, static_argnums=2)
+_take = jax.jit(programs.places, static_argnums=2)
+
+
+@jax.jit(donate_argnums=0)
+def _put(carry: Carry, first: int, part: Carry) -> Carry:
+    return jax.tree.map(lambda x, own: lax.dynamic_update_slice_in_dim(x, own, first, 1), carry, part)
+
+
+def sub_chunks(batch: Batch) -> dict[int, Batch]:
+    """By their first tokens' places, for a batch on the device. It may be its own only one."""
+    batch, size, step = batch._replace(embeddings=None), batch.tokens.shape[1], plan.SUB_CHUNK
+    if size <= step:
+        return {0: batch}
+    return {first: _part(batch, first, min(step, size - first)) for first in range(0, size, step)}
 
 
 def _run_block(
@@ -82,25 +101,33 @@ class Layers:
     ) -> tuple[Carry, list[Carry], Caches]:
         """As `run_model`, for the layers below `depth`.
 
-        If it `loads_ahead`, each layer's experts are loaded while the layer before it runs.
+        If it `loads_ahead`, each layer's experts are loaded while the layer before it runs. A layer takes all of a
+        chunk's sub-chunks in turn, so they are loaded once for all of those.
         """
-        whole, batch = batch, batch._replace(embeddings=None)  # which only the embedding reads
-        compiled, after, tapped = [program.result() for program in self.compile(caches, batch)], list(caches), {}
+        parts, after, tapped = sub_chunks(batch), list(caches), {}
+        if len(parts) > 1 and (length := int(batch.lengths.max())):  # with none, the programs are being warmed up
+            parts = {first: part for first, part in parts.items() if first < length}
+        compiled = {first: [own.result() for own in self.compile(caches, part)] for first, part in parts.items()}
         loads_ahead = loads_ahead and Prefetcher.has_work(self._pools)
         loading: Any = contextlib.closing(Prefetcher(self._pools, depth)) if loads_ahead else contextlib.nullcontext()
         with loading as prefetcher:
-            carry = programs.embed(self._embed, whole) if handed is None else handed
+            carry = programs.embed(self._embed, batch) if handed is None else handed
             if self._checker:
                 raise_first_fault(self._checker, "the embedding", carry, batch)
-            for place, (program, (_, (layer, _, owner))) in enumerate(zip(compiled, self._layers, strict=True)):
+            for place, (_, (layer, _, owner)) in enumerate(self._layers):
                 if layer >= depth:
                     break
                 if prefetcher:
                     prefetcher.deliver(layer)
-                cache, carry = self.run_one(program, place, steps.cache_of(after, place, owner), carry, batch)
+                cache = steps.cache_of(after, place, owner)
+                for first, part in parts.items():
+                    whole = (size := part.tokens.shape[1]) == batch.tokens.shape[1]
+                    own = carry if whole else _take(carry, first, size)
+                    cache, own = self.run_one(compiled[first][place], place, cache, own, part)
+                    carry = own if whole else _put(carry, first, own)
                 steps.put_cache(after, place, owner, cache)
                 for tap in (tap for tap in taps if tap.layer == layer):  # the next layer consumes its input
-                    is_last = tap == Tap(layer) and place == len(compiled) - 1
+                    is_last = tap == Tap(layer) and place == len(self._layers) - 1
                     tapped[tap] = carry if is_last else programs.tapped(tap, carry)
             return carry, [tapped[tap] for tap in taps], tuple(after)
 

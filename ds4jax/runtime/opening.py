@@ -171,14 +171,16 @@ def previewed(
         backend = choose_backend(oldest, options.dtype, widths, kernels_off("kernels", options.kernels))
         on_references = footprint_of(files, Compute("reference", "float32"), 1, context)
         per_token = token_bytes(footprint_at(context), on_references, backend, check=options.check)
-        per_token += head_at(compute, 1).tapped
+        tapped = head_at(compute, 1).tapped
         set_aside = decoded_bytes(files, backend, check=options.check) + edits_bytes
         set_aside += (reserved := reserve(files, context) if reserve else 0)
         rules = mmproj and rules_of(mmproj, options.image_max_tokens)
         encoder = encoder_bytes(mmproj, rules, place.platform, compute.dtype) if mmproj and rules else (0, 0)
 
         def planned_at(context: int) -> Footprint:
-            return footprint_at(context)._replace(scratch_bytes_per_token=per_token, encoder_bytes=encoder)
+            return (
+                footprint_at(context)._replace(scratch_bytes_per_token=per_token, encoder_bytes=encoder).holding(tapped)
+            )
 
         rooms = [r._replace(device_bytes=max(0, r.device_bytes - set_aside), set_aside=set_aside) for r in rooms]
         options = dataclasses.replace(options, context=context)

@@ -38,14 +38,7 @@ def _observe(drafter: Drafter, cache: LayerCache, taps: list[Carry], batch: Batc
     size = min(PIECE, batch.tokens.shape[1])
 
     def show(index: Array, cache: LayerCache) -> LayerCache:
-        (own, tokens), first = programs.places((taps, batch.tokens), index * size, size), index * size
-        lengths = (batch.lengths - first).clip(0, size)
-        piece = Batch(tokens, batch.starts + first, lengths, batch.slots)
-        if batch.earlier_rope_positions is not None:
-            earlier = batch.earlier_rope_positions.shape[1]
-            known = programs.places(batch.rope_history(earlier), first, earlier + size)
-            piece = piece._replace(rope_positions=known[:, earlier:], earlier_rope_positions=known[:, :earlier])
-        return drafter.observe(cache, own, piece)
+        return drafter.observe(cache, programs.places(taps, index * size, size), batch.part(index * size, size))
 
     return lax.fori_loop(0, -(-batch.lengths.max() // size), show, cache)
 

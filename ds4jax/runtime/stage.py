@@ -20,7 +20,7 @@ from ds4jax.models.base import Batch, Model
 from ds4jax.runtime import programs
 from ds4jax.runtime.allocator import Replay
 from ds4jax.runtime.faults import StateLost, raise_first_fault
-from ds4jax.runtime.layers import Layers, shapes_of
+from ds4jax.runtime.layers import Layers, shapes_of, sub_chunks
 from ds4jax.runtime.steps import Caches, Carry, Pools, Tap
 from ds4jax.runtime.tables import DiskTable
 from ds4jax.runtime.watch import Watch
@@ -144,7 +144,8 @@ class Stage:
             if decode and self.whole:
                 self.prepare_call(caches, Call(programs.few_tokens, {"taps": taps}, (batch, handed)))
                 return
-            self.layers.compile(caches, jax.device_put(batch, self.device))
+            for part in sub_chunks(jax.device_put(batch, self.device)).values():
+                self.layers.compile(caches, part)
             if self.streaming and batch.tokens.size >= self._long_chunk:
                 Prefetcher.compile(self.pools)
 

@@ -25,25 +25,31 @@ class DiskTable:
     def __init__(self, tensor: StoredTensor, link: Link) -> None:
         self._tensor, self._link = tensor, link
         self._error: BaseException | None = None
-        self._expected: tuple[Keys, RowsOf] | None = None
-        self._ahead: tuple[Keys, Future[Int32[np.ndarray, "rows words"]]] | None = None
+        self._expected: tuple[Keys, RowsOf, int] | None = None
+        self._ahead: tuple[Keys, Future[Int32[np.ndarray, "keys count words"]]] | None = None
+        self._taken = 0  # of those
 
-    def prefetch(self, keys: Keys, rows_of: RowsOf) -> None:
-        self._expected = keys, rows_of
+    def prefetch(self, keys: Keys, rows_of: RowsOf, after: int) -> None:
+        self._expected = keys, rows_of, after
 
-    def _read(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "rows words"]:
-        return self._tensor.read_scattered(rows_of(keys).ravel())
+    def _read(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "keys count words"]:
+        words = self._tensor.read_scattered((rows := rows_of(keys)).ravel())
+        return words.reshape(*rows.shape, words.shape[1])
 
-    def _find(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "rows words"]:
-        """Then starts on the expected rows, which are kept while other sequences take their turns."""
-        if self._ahead and np.array_equal(self._ahead[0], keys):
-            (_, read), self._ahead = self._ahead, None
-            words = read.result()
+    def _find(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "keys count words"]:
+        """Then starts on the expected rows, if they are next. They are kept while other sequences take their turns."""
+        own = slice(self._taken, self._taken + len(keys))
+        if self._ahead and len(keys) and np.array_equal(self._ahead[0][own], keys):
+            (known, read), self._taken = self._ahead, own.stop
+            self._ahead = self._ahead if own.stop < len(known) else None
+            words = read.result()[own]
         else:
             words = self._read(keys, rows_of)
         expected, self._expected = self._expected, None  # read once: another thread may be setting it
-        if expected:
-            self._ahead = expected[0], _reader.submit(self._read, *expected)
+        if expected and expected[2] > len(keys):
+            self._expected = *expected[:2], expected[2] - len(keys)
+        elif expected:
+            self._ahead, self._taken = (expected[0], _reader.submit(self._read, *expected[:2])), 0
         return words
 
     def look_up(
@@ -56,7 +62,7 @@ class DiskTable:
             try:
                 asked = self._link.download(request, context)
                 real = asked[:, 0] >= 0
-                words = found = self._find(asked[real], rows_of).reshape(-1, *like.shape[1:])
+                words = found = self._find(asked[real], rows_of)
                 if len(found) < len(asked):
                     words = np.zeros(like.shape, np.int32)
                     words[real] = found

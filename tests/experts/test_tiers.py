@@ -21,6 +21,7 @@ from converters.source import SourceModel
 from ds4jax import Ds4jaxError
 from ds4jax.experts import cuda, host, link, loading, pool
 from ds4jax.experts.pager import Pager
+from ds4jax.memory import plan
 from ds4jax.options import DraftOptions
 from pallas_kernels.simt import remote
 from tests.kernel_cases import ON_GPU
@@ -130,6 +131,14 @@ def test_a_long_chunk_moves_each_expert_once_at_most(on_disk, logits, monkeypatc
     assert_close(on_disk.session().prefill(TOKENS[:LONG]), logits[LONG - 1])
     assert len(moved) == len(set(moved)) >= 20
     check(on_disk, logits)
+
+
+def test_sub_chunks_share_their_layers_experts(on_disk, logits, monkeypatch):
+    monkeypatch.setattr(plan, "SUB_CHUNK", 96)
+    found = []
+    traffic = spent(on_disk, lambda: found.append(on_disk.logits(TOKENS[:LONG])))
+    assert_close(found[0], logits[:LONG])
+    assert traffic.from_ram + traffic.from_disk <= 32
 
 
 def test_a_long_prompt_leaves_the_experts_that_decode_uses(in_ram):

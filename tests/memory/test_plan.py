@@ -13,7 +13,7 @@ from ds4jax import Ds4jaxError
 from ds4jax.checks import budget_bytes
 from ds4jax.memory import machine
 from ds4jax.memory.machine import CONTEXT_BYTES, LATER_BYTES, GpuLimits
-from ds4jax.memory.plan import GIB, MIB, DraftBytes, Room, default_context, make_plan
+from ds4jax.memory.plan import GIB, MIB, DraftBytes, Room, chunk_bytes, default_context, make_plan
 from ds4jax.models.base import Footprint, LayerCache
 from ds4jax.options import LoadOptions
 from pallas_kernels.quant import FORMATS, ExpertLayout
@@ -30,7 +30,8 @@ def model(dense_bytes, layouts, experts):
 
 
 def footprint(state_bytes):
-    return Footprint((LayerCache((), jax.ShapeDtypeStruct((state_bytes,), np.int8)),), 2**20, (), ())
+    state, carry = (jax.ShapeDtypeStruct((size,), np.int8) for size in (state_bytes, 2**19))
+    return Footprint((LayerCache((), state),), 2**20, (), carry)
 
 
 FLASH = model(8 * GIB, (layout("IQ2_XXS", "IQ2_XXS", "Q2_K"),) * 37 + (layout("Q4_K", "Q4_K", "Q4_K"),) * 6, 256)
@@ -82,9 +83,20 @@ def test_a_12_gb_card_that_drives_a_display_keeps_its_reserve_and_its_cap():
 
 def test_a_small_card_gets_smaller_chunks():
     assert [plan(device_bytes=gib * GIB).chunk for gib in (10, 11, 14, 24)] == [512, 512, 2048, 4096]
-    assert [plan(device_bytes=gib * GIB, prefill_chunk="auto:32768").chunk for gib in (48, 78)] == [16384, 32768]
+    assert [plan(device_bytes=gib * GIB, prefill_chunk="auto:32768").chunk for gib in (48, 64)] == [16384, 32768]
     assert plan(prefill_chunk="auto:3000").chunk == 3000 and plan(prefill_chunk=8192).chunk == 8192
     assert plan(context=100).chunk == plan(prefill_chunk=100).chunk == 100
+
+
+def test_past_a_sub_chunk_a_token_takes_only_its_carry_and_what_is_held():
+    sizes = [chunk_bytes(footprint(0).holding(2**10), chunk) for chunk in (8192, 16384, 32768)]
+    assert sizes == [8 * GIB + 8 * MIB, 16 * GIB + 16 * MIB, 24 * GIB + 32 * MIB]
+
+
+def test_a_pool_just_short_of_a_layer_is_given_one():
+    small, large = (plan(device_bytes=32 * GIB, expert_cache=size).pools for size in ("6GiB", "12GiB"))
+    assert small[1].slots < 128 and large[1].slots == 256
+    assert 11.98 * GIB < sum(pool.slots * pool.slot_bytes for pool in large) <= 12 * GIB
 
 
 def test_budgets_count_real_bytes_and_each_size_gets_the_same_share():

@@ -11,6 +11,7 @@ import pytest
 import ds4jax
 from converters import Ds4jaxError, open_model
 from converters.stored import StoredTensor
+from ds4jax.memory import plan
 from ds4jax.messages import Request, Token
 from ds4jax.models.base import Batch
 from ds4jax.options import DraftOptions, SamplingParams
@@ -86,6 +87,13 @@ def greedy(scheduler, count, *prompts):
 def test_prefill_gives_the_plain_logits_with_later_chunks_read_ahead(engine, want, reads):
     close(engine.logits(TOKENS), want)
     assert reads == [(32, False), *[(32, True)] * 8, (12, True)]
+
+
+def test_a_layer_takes_a_long_chunk_in_parts_whose_rows_were_read_ahead(engine, want, reads, monkeypatch):
+    monkeypatch.setattr(plan, "SUB_CHUNK", 32)
+    monkeypatch.setattr(engine.loaded.chunks, "cut", lambda _: [(128, 128), (128, 128), (44, 128)])
+    close(engine.logits(TOKENS), want)
+    assert reads == [*[(32, False)] * 4, (128, True), (44, True)]
 
 
 def test_a_wrong_forecast_changes_nothing(engine, want):

@@ -49,7 +49,7 @@ class Engram(nnx.Module):
 
     def prefetch(self, tokens: Tokens, following: Tokens) -> None:
         if (ngrams := ngrams_after(tokens, following, self.config.ngram_size)) is not None:
-            self.table.prefetch(ngrams, self.hashes)
+            self.table.prefetch(ngrams, self.hashes, len(tokens))
 
     @jax.named_scope("engram")
     def __call__(self, streams: Streams, ring: Ring, batch: Batch) -> tuple[Streams, Ring]:

@@ -45,7 +45,7 @@ class Ngrams(nnx.Module):
 
     def prefetch(self, tokens: Tokens, following: Tokens) -> None:
         if (ngrams := ngrams_after(tokens, following, self.config.ngram_size)) is not None:
-            self.table.prefetch(ngrams, functools.partial(hashed_rows, self.config))
+            self.table.prefetch(ngrams, functools.partial(hashed_rows, self.config), len(tokens))
 
     @jax.named_scope("ngrams")
     def __call__(self, streams: Streams, history: History, batch: Batch) -> tuple[Streams, History]:

@@ -75,8 +75,7 @@ class Planner:
 
     def _footprint(self, layers: range, context: int) -> Footprint:
         own = self._footprint_at(context).of_layers(layers)
-        waiting = WAITING_CHUNKS * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(own.carry))
-        return own._replace(scratch_bytes_per_token=own.scratch_bytes_per_token + waiting)
+        return own.holding(WAITING_CHUNKS * own.carry_bytes)
 
     def balanced(self, context: int) -> tuple[int, ...]:
         """The split at which the stage with room for the smallest fraction of its experts has room for the most."""

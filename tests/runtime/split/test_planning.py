@@ -47,7 +47,7 @@ def plan(*gibs, starts=None, draft_bytes=0, hosts="aaaa", ram_gib=32, kv_ram=(),
 def test_three_pools_fill_one_card_with_the_same_fraction_each_and_a_whole_layer():
     options = {"prefill_chunk": "auto:32768", "device_bytes": 15 * GIB, "host_bytes": 64 * GIB}
     made = plan_for(QWEN, footprint_at, context=65536, **options)
-    assert len(made.pools) == 3 and made.chunk == 16384 and 15 * GIB - 20 * MIB < made.device_bytes <= 15 * GIB
+    assert len(made.pools) == 3 and made.chunk == 32768 and 15 * GIB - 20 * MIB < made.device_bytes <= 15 * GIB
     for pool in made.pools:
         assert pool.slots / pool.keys == pytest.approx(made.pool_bytes / made.expert_bytes, rel=0.02)
         assert pool.host_slots == pool.keys and pool.slots >= pool.experts
