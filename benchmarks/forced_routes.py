@@ -20,19 +20,20 @@ from ds4jax.experts.pool import Layer, Pool
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ForcedPool(Pool):
-    table: Int32[Array, "rows experts"] | None = None  # a cold expert; or −1 − g, for the group g of hot ones
+    # A cold expert; or −1 − g, for the group g of hot ones. Guesses have a copy of their own: XLA would fuse two
+    # look-ups in one array, and a guess would then wait for the very choice that it is meant to precede.
+    tables: tuple[Int32[Array, "rows experts"], ...] = ()
 
-    def _redirected(self, layer: Layer, chosen: Int32[Array, "tokens active"]) -> Int32[Array, "tokens active"]:
+    def _redirected(self, table: Array, layer: Layer, chosen: Int32[Array, "tokens active"]) -> Array:
         """Each of a token's choices has its own expert in a hot group, so that no two of them meet there."""
-        assert self.table is not None
-        target, active = self.table[self.row(layer), chosen], chosen.shape[1]
+        target, active = table[self.row(layer), chosen], chosen.shape[1]
         return jnp.where(chosen < 0, -1, jnp.where(target < 0, (-1 - target) * active + jnp.arange(active), target))
 
-    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], before: Pool) -> Pool:
-        return super().prefetch(layer, self._redirected(layer, guess), before)
+    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Array, before: Pool) -> Pool:
+        return super().prefetch(layer, self._redirected(self.tables[1], layer, guess), valid, before)
 
     def run(self, layer: Layer, x: Float[Array, "tokens embed"], chosen: Array, limit: float) -> tuple[Pool, Array]:
-        return super().run(layer, x, self._redirected(layer, chosen), limit)
+        return super().run(layer, x, self._redirected(self.tables[0], layer, chosen), limit)
 
 
 def allow_forcing(engine: ds4jax.Engine) -> None:
@@ -40,18 +41,20 @@ def allow_forcing(engine: ds4jax.Engine) -> None:
     (stage,) = engine.loaded.pipeline.stages.values()
     for index, pool in enumerate(stage.pools):
         table = np.tile(np.arange(pool.experts, dtype=np.int32), (len(pool.layers), 1))
-        stage.pools[index] = ForcedPool(**vars(pool), table=jax.device_put(table, stage.device))
+        stage.pools[index] = ForcedPool(**vars(pool), tables=jax.device_put((table, table.copy()), stage.device))
     stage.start_afresh(None)
 
 
-def force(engine: ds4jax.Engine, hot_share: float, *, disk_share: float | None = None, groups: int = 1) -> None:
+def force(
+    engine: ds4jax.Engine, hot_share: float, *, disk_share: float | None = None, groups: int = 1, seed: int = 0
+) -> None:
     """`disk_share` is of the cold choices, and by default as RAM's size makes it. The fewer `groups` of hot experts,
-    the more of them neighbouring tokens share.
+    the more of them neighbouring tokens share. Another `seed` gives other cold experts.
     """
-    rng, first_cold = np.random.default_rng(0), groups * engine.loaded.files.config["expert_used_count"]
+    rng, first_cold = np.random.default_rng(seed), groups * engine.loaded.files.config["expert_used_count"]
     for pool in engine.pools:
-        assert isinstance(pool, ForcedPool) and pool.table is not None
-        in_ram, table = pool.holdings()[0], np.empty(pool.table.shape, np.int32)
+        assert isinstance(pool, ForcedPool)
+        in_ram, table = pool.holdings()[0], np.empty(pool.tables[0].shape, np.int32)
         for row, layer in enumerate(pool.layers):
             cold = np.arange(first_cold, pool.experts)
             if disk_share is not None:
@@ -60,4 +63,5 @@ def force(engine: ds4jax.Engine, hot_share: float, *, disk_share: float | None =
             hot = round(hot_share * pool.experts * (row + 1)) - round(hot_share * pool.experts * row)
             targets = -1 - np.arange(hot) % groups, np.resize(rng.permutation(cold), pool.experts - hot)
             table[row] = rng.permutation(np.concatenate(targets))
-        overwrite(pool.table, table)
+        for own in pool.tables:
+            overwrite(own, table)

@@ -112,14 +112,20 @@ def measure(engine: ds4jax.Engine, args: argparse.Namespace, hit_rates: Sequence
         runner, tokens = runner_for(engine, args), list[int]()
         figures = {f"prefill {count}": prefill(count) for count in (args.prompt, *args.turns)}
     figures["decode"] = [decoded(steps) for steps in (WARM_STEPS, STEPS)][-1]
+    # RAM soon learns the few cold experts, so if it cannot hold all, they change after every few steps.
+    count = STEPS // WARM_STEPS if any(pool.host_slots < pool.keys for pool in engine.loaded.plan.pools) else 1
     for rate in hit_rates:
         cold_share, disk_share = 1 - rate, None if args.from_disk is None else min(1, args.from_disk / (1 - rate))
         for _ in range(2):  # some cold experts are hits too, and a step counts a hot one only once
             force(engine, 1 - cold_share, disk_share=disk_share, groups=args.hot_groups)
             misses = 1 - hit_rate([decoded(WARM_STEPS) for _ in range(2)][-1])
             cold_share = min(1, cold_share * (1 - rate) / max(misses, 1e-3))
-        force(engine, 1 - cold_share, disk_share=disk_share, groups=args.hot_groups)
-        figures[f"decode {rate:.0%}"] = [decoded(steps) for steps in (WARM_STEPS, STEPS)][-1]
+        parts = []
+        for seed in range(1, 1 + count):
+            force(engine, 1 - cold_share, disk_share=disk_share, groups=args.hot_groups, seed=seed)
+            parts.append(decoded(STEPS // count))
+        total = {name: sum(part[name] for part in parts) for name in parts[0]}
+        figures[f"decode {rate:.0%}"] = total | {"step_seconds": total["step_seconds"] / count}
         figures |= {f"prefill {count}, as {rate:.0%}": prefill(count) for count in args.turns[:1]}
     return figures
 

@@ -117,7 +117,7 @@ class SourceModel:
             targets = (out[part.offset_words : part.end_words].reshape(part.rows, -1) for part in layout.parts)
             parts = list(zip(self._experts[layer], targets, strict=True))
             for file in {tensor.file for tensor, _ in parts}:
-                read_matrices({tensor: rows for tensor, rows in parts if tensor.file is file}, expert, direct)
+                read_matrices([part for part in parts if part[0].file is file], expert, direct)
             (scales := out[layout.scales].view(np.float32)).fill(1)
             for index, scale in enumerate(self._scales[layer]):
                 if scale:

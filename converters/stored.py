@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Int32, Int64, UInt8
@@ -38,7 +38,7 @@ class StoredTensor:
     rotary_width: int | None = None  # where each head of this width has its rotary pairs in halves, not adjacent
     half: int | None = None  # where it is the first (0) or the second (1) half of each stored row
 
-    @property
+    @functools.cached_property
     def format(self) -> Format:
         if self.type not in TABLE_FORMATS:
             raise Ds4jaxError(
@@ -47,7 +47,7 @@ class StoredTensor:
             )
         return TABLE_FORMATS[self.type]
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         return self.format.raw_bytes(self.shape[-1])
 
@@ -146,11 +146,13 @@ class StoredTensor:
         return pages[before : before + size_bytes]
 
 
-def read_matrices(parts: Mapping[StoredTensor, Int32[np.ndarray, "rows words"]], expert: int, direct: bool) -> None:
+def read_matrices(
+    parts: Sequence[tuple[StoredTensor, Int32[np.ndarray, "rows words"]]], expert: int, direct: bool
+) -> None:
     """One expert's, from one file: in pieces on several threads, or failing that in turn."""
-    stored = [tensor.rows_of(expert, out) for tensor, out in parts.items()]
-    file, read = next(iter(parts)).file, functools.partial(moves.read_packed, stored)
+    stored = [tensor.rows_of(expert, out) for tensor, out in parts]
+    file, read = parts[0][0].file, functools.partial(moves.read_packed, stored)
     sample = (stored[0].offset_bytes, stored[0].out.nbytes) if direct else None
-    if not (moves.pays(sum(out.nbytes for out in parts.values())) and file.read_by(read, sample)):
-        for tensor, out in parts.items():
+    if not (moves.pays(sum(out.nbytes for _, out in parts)) and file.read_by(read, sample)):
+        for tensor, out in parts:
             tensor.read_expert(expert, out, direct)

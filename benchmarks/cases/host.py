@@ -23,7 +23,7 @@ from pallas_kernels.paging import (
     place,
     submit_job,
 )
-from pallas_kernels.paging.directory import TALLY_SIZE, Directory, Landed, Split
+from pallas_kernels.paging.directory import TALLY_SIZE, Directory, Guess, Landed, Split
 from pallas_kernels.rows import row_shapes
 from pallas_kernels.sparse import stage_blocks, store_rows
 
@@ -44,7 +44,7 @@ def paging_cases(tokens: int) -> Iterator[Case]:
         return ints(slots, words), ints(TALLY_SIZE), moves(), moves(), Landed(ints(4), ints(4, words))
 
     def guessed() -> tuple[Any, ...]:
-        return ints(layers, EXPERTS), ints(), ints(ACTIVE), ints(), ints(2), ints(TALLY_SIZE)
+        return ints(layers, EXPERTS), ints(), Guess(ints(1, ACTIVE), ints(1) > 0, ints()), ints(2), ints(TALLY_SIZE)
 
     def submitted() -> tuple[Any, ...]:
         return floats(tokens, EMBED), ints(tokens, ACTIVE), ints(tokens, ACTIVE), ints(), ints(), ints(2)

@@ -119,8 +119,9 @@ class HostCache:
     ) -> None:
         """Hands over each record. Nothing is still being read or uploaded when it returns or raises.
 
-        Those that come from disk take slots only if they are to be kept. For `uploads`, the readers copy pageable
-        records to pinned memory, which the driver would do on one thread.
+        Those that come from disk take slots only if they are to be kept, and nothing is evicted once the last has
+        been handed over. For `uploads`, the readers copy pageable records to pinned memory, which the driver would do
+        on one thread.
         """
         with self._lock:
             found = self._slots.find(keys, passing=passing)
@@ -128,6 +129,11 @@ class HostCache:
             unread = collections.deque(key for key in keys if key not in found or key in pageable)
             staging, uploading = list(range(self._slots.count, len(self.memory))), list[int]()
             reads: collections.deque[tuple[Key, int, Future[None]]] = collections.deque()
+
+            while not passing and len(self._spare) + len(self._guessed.keys() - keys) < self._guess_slots:
+                if (spare := self._claim()) is None:
+                    break
+                self._spare.append(spare)
 
             def start_reads() -> None:
                 if len(uploading) >= READERS:
@@ -167,7 +173,3 @@ class HostCache:
                 while reads:
                     end_read()
                 self.link.wait()
-            while not passing and len(self._spare) + len(self._guessed) < self._guess_slots:
-                if (spare := self._claim()) is None:
-                    break
-                self._spare.append(spare)

@@ -92,25 +92,28 @@ class Pager:
         flags, read = self.board.flags, False
         while behind := lead(flags[board.POSTED], flags[board.ANSWERED]):
             number = int(flags[board.ANSWERED]) + max(1, behind - board.RING // 2)  # older ones may be overwritten
-            entry = self.board.log[(number - 1) % board.RING]
-            keys, absent, passing, _ = entry[entry[:, 0] >= 0].T.tolist()
-            if any(absent) and behind == 1:  # or else it has given up waiting
-                self._answer(list(map(self.name, keys)), absent, passing=any(passing))
-                flags[board.FAILED] = self._error is not None
-            elif not any(passing):
-                self.host.count_use(list(map(self.name, keys)))
+            entry = [cell for cell in self.board.log[(number - 1) % board.RING].tolist() if cell[0] >= 0]
+            keys, passing = [self.name(cell[0]) for cell in entry], any(cell[2] for cell in entry)
+            absent = {keys[place]: place for place, cell in enumerate(entry) if cell[1]}
+            if absent and behind == 1:  # or else it has given up waiting
+                self._answer(number, keys, absent, passing=passing)
+            elif not passing:
+                self.host.count_use(keys)
             flags[board.ANSWERED], read = lead(number, 0), True
         if (hints := self.board.hints)[:, 1].any():
             keys, hints[:, 1] = hints[hints[:, 1] > 0, 0].tolist(), 0
             self.host.read_ahead([self.name(key) for key in keys if key >= 0])
         return read
 
-    def _answer(self, keys: list[Key], absent: list[int], *, passing: bool) -> None:
-        """What the device cannot reach where it lies is copied to a row of the staging area."""
-        places, start = {key: place for place, key in enumerate(keys) if absent[place]}, time.perf_counter()
+    def _answer(self, number: int, keys: list[Key], absent: dict[Key, int], *, passing: bool) -> None:
+        """What the device cannot reach where it lies is copied to a row of the staging area.
+
+        The device goes on as soon as the last is there, and by then RAM has evicted all that it will.
+        """
+        flags, start = self.board.flags, time.perf_counter()
 
         def deliver(key: Key, record: np.ndarray, from_disk: bool) -> None:
-            if (place := places.get(key)) is None:
+            if (place := absent.pop(key, None)) is None:
                 return
             if not self.host.lasts_pinned(record):
                 movers.copy(self._staging[place], record)
@@ -118,13 +121,17 @@ class Pager:
             self.board.answers[place, :2] = address_of(record)
             self.traffic.from_disk += from_disk
             self.traffic.from_ram -= from_disk  # the device counts every fetch as from RAM
+            if not absent:
+                self.traffic.stalled_seconds += time.perf_counter() - start
+                flags[board.FAILED], flags[board.ANSWERED] = False, lead(number, 0)
 
         try:
             if not self._error:
                 self.host.fetch(keys + self._count_workers_uses(), deliver, passing=passing)
         except BaseException as error:
             self._error = error
-        self.traffic.stalled_seconds += time.perf_counter() - start
+        if absent:
+            flags[board.FAILED] = True
 
     def copy(
         self,

@@ -27,7 +27,7 @@ from pallas_kernels.paging import (
     submit_job,
 )
 from pallas_kernels.paging.board import EITHER, NOBODY, ROUND
-from pallas_kernels.paging.directory import Directory, Landed, Split
+from pallas_kernels.paging.directory import Directory, Guess, Landed, Split
 from pallas_kernels.quant import ExpertLayout
 
 PROFILE_HALF_LIFE_TOKENS = 16384
@@ -134,7 +134,9 @@ class Pool:
         return dataclasses.replace(self, cache=self.cache._replace(directory=directory))
 
     @jax.named_scope("prefetch")
-    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], before: "Pool") -> "Pool":
+    def prefetch(
+        self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Bool[Array, " tokens"], before: "Pool"
+    ) -> "Pool":
         """Fetches the first absent guesses that RAM has, into places of their own: a wrong one displaces nothing.
 
         They start when the layer `before` has had its misses, and take about as long as a layer. The host is told of
@@ -145,7 +147,13 @@ class Pool:
             return self
         size, sharing = min(guess.size, MAX_GUESSES, max(1, GUESSED_BYTES // self.slot_bytes)), self.cache.sharing
         most = jnp.int32(size) * (sharing.terms[0] >= MIN_PREFETCH_SHARE if sharing else 1)
-        operands = self.directory.slots, self.row(layer), guess.T.ravel(), most, self.cache.address, before.cache.tally
+        operands = (
+            self.directory.slots,
+            self.row(layer),
+            Guess(guess, valid, most),
+            self.cache.address,
+            before.cache.tally,
+        )
         slots, keys, sources = pick_guesses(*operands, size=size, hints=not self.pager.complete, backend=self.backend)
         landed = fetch_ahead(keys, sources, record_words=self.words.shape[1], backend=self.backend)
         return dataclasses.replace(self.with_directory(self.directory._replace(slots=slots)), landed=landed)

@@ -35,7 +35,7 @@ from pallas_kernels.paging import (
     place,
     submit_job,
 )
-from pallas_kernels.paging.directory import EMPTY, PAGE_WORDS, TALLY_SIZE, Directory, Split
+from pallas_kernels.paging.directory import EMPTY, PAGE_WORDS, TALLY_SIZE, Directory, Guess, Split
 from pallas_kernels.quant import FORMATS, ExpertLayout, QuantMatrix
 from pallas_kernels.quant.random import SCALES, random_rows
 from pallas_kernels.router import fits_beside, route_beside_shared, route_by_score, route_by_softmax, route_by_token
@@ -183,7 +183,13 @@ class _Calls:
             address, tally = jnp.array(address_of(memory)), jnp.zeros(TALLY_SIZE, jnp.int32)
             sources = locate(moves, address, tally, keys=EXPERTS, backend="gpu")
             await_answers(moves, sources, address, tally, backend="gpu")
-            likely = Directory.of(owners, uses).slots, row, chosen.ravel(), jnp.int32(1), address, tally
+            likely = (
+                Directory.of(owners, uses).slots,
+                row,
+                Guess(chosen, chosen[:, 0] > 0, jnp.int32(1)),
+                address,
+                tally,
+            )
             guesses = pick_guesses(*likely, size=2, hints=True, backend="gpu")[1:]
             landed = fetch_ahead(*guesses, record_words=PAGE_WORDS, backend="gpu")
             pool = self._words(owners.size, PAGE_WORDS)

@@ -78,7 +78,8 @@ def run_block(
 
 def _prefetch(block: Any, pool: Pool, x: Array, batch: Batch, layer: Layer, before: Pool) -> Pool:
     """A layer's router, given the input of the one before, is a fair guess; and exact where routes go by token."""
-    return pool.prefetch(layer, _chosen(block.route(x, batch.tokens), batch), before)
+    guess = jax.lax.collapse(block.route(x, batch.tokens).experts, 0, 2)
+    return pool.prefetch(layer, guess, batch.valid.ravel(), before)
 
 
 def _end_part(x: Array) -> Array:

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from pallas_kernels import Backend
 from pallas_kernels.operation import operation
 from pallas_kernels.paging import fetch_gpu, guess_gpu, jobs_gpu, jobs_reference, locate_gpu, place_gpu, reference
-from pallas_kernels.paging.directory import Directory, Landed, Split
+from pallas_kernels.paging.directory import Directory, Guess, Landed, Split
 
 
 @operation("decays")
@@ -91,8 +91,7 @@ def fetch(
 def pick_guesses(
     slots: Int32[Array, "rows experts"],
     row: Int32[Array, ""],
-    likely: Int32[Array, " choices"],
-    most: Int32[Array, ""],
+    guess: Guess,
     address: Int32[Array, "2"],
     after: Array,
     *,
@@ -100,14 +99,15 @@ def pick_guesses(
     hints: bool,
     backend: Backend,
 ) -> tuple[Int32[Array, "rows experts"], Int32[Array, " size"], Int32[Array, "size 2"]]:
-    """Of the first `CANDIDATES` likely experts, takes in order at `most` so many different ones that have no slot, and
-    an address on the board once `after` has been computed. Returns their keys and sources, filled up with −1 and 0.
+    """Goes through every token's first choice, then every second, up to `CANDIDATES` in all. It takes the different
+    ones that have no slot, and an address on the board once `after` has been computed. Returns their keys and sources,
+    filled up with −1 and 0.
 
     If it `hints`, the first `board.ROUND` replace the board's hints. `slots` comes back as it was, so that `place` can
     wait for this and change it with no copy.
     """
     run = (guess_gpu if backend == "gpu" else reference).pick_guesses
-    return run(slots, row, likely, most, address, after, size, hints)
+    return run(slots, row, guess, address, after, size, hints)
 
 
 @operation("record_words")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 EMPTY, RESERVED = -1, -2  # in place of a key; a reserved slot is being filled by someone else
 NEVER = 2**31 - 1  # the rank of a slot that may not be taken
@@ -33,6 +33,14 @@ class Directory(NamedTuple):
 
     def emptied(self) -> "Directory":
         return Directory(jnp.full_like(self.slots, -1), jnp.full_like(self.owners, EMPTY), self.uses)
+
+
+class Guess(NamedTuple):
+    """At a layer's choices. XLA would fuse the masking of its padding with theirs, and it would then wait for them."""
+
+    experts: Int32[Array, "tokens active"]  # each token's likeliest first
+    valid: Bool[Array, " tokens"]
+    most: Int32[Array, ""]  # that are worth fetching
 
 
 class Landed(NamedTuple):

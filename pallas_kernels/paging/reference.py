@@ -12,6 +12,7 @@ from pallas_kernels.paging.directory import (
     RESERVED,
     WAITED,
     Directory,
+    Guess,
     Landed,
     Split,
     slot_bits,
@@ -84,7 +85,7 @@ def locate(moves: Array, address: Array, after: Array, keys: int, logs: bool, pa
 
 
 def pick_guesses(
-    slots: Array, row: Array, likely: Array, most: Array, address: Array, after: Array, size: int, hints: bool
+    slots: Array, row: Array, guess: Guess, address: Array, after: Array, size: int, hints: bool
 ) -> tuple[Array, Array, Array]:
     def on_host(absent: np.ndarray, most: np.ndarray, address: np.ndarray, _: np.ndarray) -> tuple:
         board, keys = Board.at(address, slots.size), np.full(size, -1, np.int32)
@@ -95,10 +96,11 @@ def pick_guesses(
         keys[: len(taken)] = taken
         return keys, board.addresses[keys, :2] * (keys[:, None] >= 0)
 
+    likely = jnp.where(guess.valid[:, None], guess.experts, -1).T.ravel()
     likely = jnp.pad(likely, (0, CANDIDATES), constant_values=-1)[:CANDIDATES]
     absent = jnp.where((likely >= 0) & (slots[row, likely] < 0), row * slots.shape[1] + likely, -1)
     shapes = jax.ShapeDtypeStruct((size,), jnp.int32), jax.ShapeDtypeStruct((size, 2), jnp.int32)
-    return slots, *call_host(on_host, shapes, absent, most, address, after.ravel()[0])
+    return slots, *call_host(on_host, shapes, absent, guess.most, address, after.ravel()[0])
 
 
 def await_answers(moves: Array, sources: Array, address: Array, after: Array) -> tuple[Array, Array]:

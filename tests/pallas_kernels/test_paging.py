@@ -18,7 +18,17 @@ from pallas_kernels.paging import (
     place,
     submit_job,
 )
-from pallas_kernels.paging.directory import CANDIDATES, EMPTY, RESERVED, TALLY_SIZE, WAITED, Directory, Landed, Split
+from pallas_kernels.paging.directory import (
+    CANDIDATES,
+    EMPTY,
+    RESERVED,
+    TALLY_SIZE,
+    WAITED,
+    Directory,
+    Guess,
+    Landed,
+    Split,
+)
 from pallas_kernels.paging.fetch_gpu import AHEAD_BLOCKS, TILE_WORDS
 from pallas_kernels.paging.place_gpu import RUN, TURNS
 from pallas_kernels.paging.reference import read
@@ -216,13 +226,27 @@ def test_guesses_are_the_first_that_have_an_address_and_no_slot(run, likely, mos
     """Expert 1 has slot 0, and expert 2 no address."""
     host, slots = Host(10, 4, [0, 1, 3, 4, 5, 6, 8, 9]), np.tile(np.int32([-1, 0, -1, -1, -1]), (2, 1))
     host.board.hints[...], keys = 1, [key + 5 * row * (key >= 0) for key in keys]
-    operands = jnp.array(slots), np.int32(row), np.int32(likely), np.int32(most), host.address, slots
+    operands = (
+        jnp.array(slots),
+        np.int32(row),
+        Guess(np.int32([likely]), np.bool_([1]), np.int32(most)),
+        host.address,
+        slots,
+    )
     after, got, sources = run(pick_guesses, *operands, size=3, hints=True)
     assert (after.tolist(), got.tolist()) == (slots.tolist(), keys)
     assert sources.tolist() == [address_of(host.records[key]).tolist() if key >= 0 else [0, 0] for key in keys]
     hinted = (likely + [-1] * board.ROUND)[: board.ROUND]
     assert host.board.hints[:, :2].tolist() == [[-1 if abs(x) == 1 else x + 5 * row, x == 2] for x in hinted]
     assert not host.board.flags.any() and not host.board.log.any()
+
+
+@BOTH
+def test_every_real_tokens_first_guess_comes_before_any_second(run):
+    host, slots = Host(6, 4, range(6)), np.full((1, 6), -1, np.int32)
+    guess = Guess(np.int32([[5, 1], [2, 3], [4, 0]]), np.bool_([1, 0, 1]), np.int32(3))
+    keys = run(pick_guesses, jnp.array(slots), np.int32(0), guess, host.address, slots, size=3, hints=False)[1]
+    assert keys.tolist() == [5, 4, 1] and not host.board.hints.any()
 
 
 @BOTH
