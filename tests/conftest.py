@@ -1,5 +1,4 @@
 import gc
-import importlib.util
 import os
 
 import huggingface_hub.constants
@@ -8,16 +7,13 @@ import numpy as np
 import pytest
 
 import ds4jax
+from tests.compiling import compile_quickly, configure, optimising
 from tests.model_files import rewrite_gguf, write_deepseek, write_granite
 
 # Several engines, and the commands that tests start, share one card.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-# Most of the suite's time goes to tracing and compiling programs that run once.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
-if not any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))):
-    os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=1"
-gc.set_threshold(100_000)
+gc.set_threshold(100_000)  # tracing makes millions of objects that last
 
 # XLA starts a thread for each core, and they spin while they wait. So each worker gets cores of its own.
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -36,6 +32,12 @@ SLOWEST = {
 def pytest_addoption(parser):
     parser.addoption("--share", default="0/1", metavar="I/N", help="run only every Nth test, from the Ith")
     parser.addoption("--programs", metavar="FOLDER", help="keep compiled programs here, for other runs")
+    parser.addoption("--xla-defaults", action="store_true", help="compile with XLA's defaults, which takes far longer")
+
+
+def pytest_configure(config):
+    if not config.getoption("xla_defaults"):
+        compile_quickly()
 
 
 @pytest.hookimpl(trylast=True)  # after -k
@@ -50,11 +52,24 @@ def program_cache(tmp_path_factory, pytestconfig):
     # Workers share it.
     base = tmp_path_factory.getbasetemp()
     folder = pytestconfig.getoption("programs") or str((base.parent if worker else base) / "programs")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)  # which would follow the next line
     os.environ["XDG_CACHE_HOME"] = str(base / "cache")
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    configure("jax_compilation_cache_dir", folder)
+    configure("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Spares the collector, which tests also call, its passes over all that earlier modules left in JAX's caches."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """For a module whose programs take longer to run than to compile."""
+    with optimising():
+        yield
 
 
 @pytest.fixture

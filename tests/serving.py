@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.compiling import as_for_a_user
+
 TIMEOUT_SECONDS = 900
 
 
@@ -32,7 +34,7 @@ class Server:
         words = [sys.executable, "-m", "ds4jax", "serve", model, "--port", "0", "--cpu", "--dtype", "float32", *flags]
         path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"XDG_STATE_HOME": str(folder), "PYTHONPATH": path}
-        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not optimised)
+        environment = as_for_a_user(environment) if optimised else environment
         environment.pop("DS4JAX_API_KEY", None)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(list(map(str, words)), env=environment, stderr=log, process_group=0)

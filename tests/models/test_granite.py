@@ -13,6 +13,7 @@ import ds4jax
 from ds4jax.text import read_text
 from tests.serving import Server, until
 
+pytestmark = pytest.mark.usefixtures("optimised")
 FOLDER = Path(__file__).parents[1] / "reference"
 REFERENCE = json.loads((FOLDER / "granite.json").read_text("utf-8"))
 QUESTIONS = json.loads((FOLDER / "questions.json").read_text("utf-8"))["pairs"]

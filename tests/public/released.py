@@ -1,5 +1,5 @@
 """What commit e25e725, the first release, answered and stored. Run from a checkout of it, with this folder and
-`tests/serving.py` copied in, this writes `released.json` and `released.tar.xz`:
+`tests/{compiling,serving}.py` copied in, this writes `released.json` and `released.tar.xz`:
 
 python -m tests.public.released
 """

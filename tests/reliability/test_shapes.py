@@ -25,6 +25,7 @@ from tests.model_files import in_float32, write_deepseek
 from tests.models.running import answers
 from tests.qwen_files import load_unoptimised, qwen_weights, write_qwen
 
+pytestmark = pytest.mark.usefixtures("optimised")
 CONTEXT, CHUNK, WINDOW, TOP = 384, 128, 128, 32
 SHAPE = {"layers": 3, "hash_layers": 2, "lead_ratio": 128, "heads": 2, "head_dim": 128, "index_heads": 8}
 TOKENS = np.random.default_rng(0).integers(3, 320, CONTEXT)

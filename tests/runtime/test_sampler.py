@@ -8,6 +8,7 @@ from ds4jax.options import SamplingParams
 from ds4jax.runtime.sampler import FEW, GROUP, logprobs_of, penalise, sample, skip_draws, start_sampling
 from tests.sampling import shares
 
+pytestmark = pytest.mark.usefixtures("optimised")
 LOGITS = np.random.default_rng(0).normal(0, 2, 50).astype(np.float32)
 
 

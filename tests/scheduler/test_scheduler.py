@@ -23,6 +23,7 @@ from tests import sampling
 from tests.converters.checks import edit_json
 from tests.serving import until
 
+pytestmark = pytest.mark.usefixtures("optimised")
 GREEDY = SamplingParams(temperature=0, frequency_penalty=0.3)
 SAMPLED = SamplingParams(temperature=2.0, top_k=40, top_p=0.9, min_p=0.0, repetition_penalty=1.2)
 

@@ -1,4 +1,3 @@
-import jax
 import pytest
 
 import ds4jax
@@ -7,14 +6,6 @@ from tests.model_files import write_deepseek
 from tests.qwen_files import write_qwen
 
 DEEPSEEK = {"layers": 1, "hash_layers": 0, "lead_ratio": 4, "window": 16, "index_top_k": 8, "experts": 8}
-
-
-@pytest.fixture(autouse=True)
-def unoptimised():
-    """These programs run once or twice, so compiling is most of their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -100,8 +100,8 @@ def test_vmap_fetches_only_what_the_cache_lacks_and_once_for_all_sequences(strea
 
 @pytest.mark.slow
 def test_a_mesh_over_the_batch_gives_the_same_gradients(tiny_granite, resident, used):
-    flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=2"
-    environment = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=2"
+    environment = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
     words = [sys.executable, "-m", "tests.tuning.on_a_mesh", str(tiny_granite)]
     result = subprocess.run(words, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert not result.returncode, result.stderr
