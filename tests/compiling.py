@@ -47,3 +47,13 @@ def optimising():
         yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
+
+
+def with_room_for_frames(function, *arguments):
+    """CPython keeps frames in chunks of 16 KiB, and maps and unmaps one at every call that crosses into it, which
+    tracing does all the time. A frame of just over 1 MiB gets a chunk of 2 MiB, whose rest holds all the deeper ones.
+    """
+    return function(*arguments)
+
+
+with_room_for_frames.__code__ = with_room_for_frames.__code__.replace(co_stacksize=1 << 17)

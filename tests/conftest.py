@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ds4jax
-from tests.compiling import compile_quickly, configure, optimising
+from tests.compiling import compile_quickly, configure, optimising, with_room_for_frames
 from tests.model_files import rewrite_gguf, write_deepseek, write_granite
 
 # Several engines, and the commands that tests start, share one card.
@@ -38,6 +38,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("xla_defaults"):
         compile_quickly()
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return with_room_for_frames(item.config.pluginmanager.get_plugin("runner").pytest_runtest_protocol, item, nextitem)
 
 
 @pytest.hookimpl(trylast=True)  # after -k
