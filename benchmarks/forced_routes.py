@@ -10,6 +10,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int32
 
 import ds4jax
@@ -20,20 +21,20 @@ from ds4jax.experts.pool import Layer, Pool
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ForcedPool(Pool):
-    # A cold expert; or −1 − g, for the group g of hot ones. Guesses have a copy of their own: XLA would fuse two
-    # look-ups in one array, and a guess would then wait for the very choice that it is meant to precede.
-    tables: tuple[Int32[Array, "rows experts"], ...] = ()
+    table: Int32[Array, "rows experts"] | None = None  # a cold expert; or −1 − g, for the group g of hot ones
 
-    def _redirected(self, table: Array, layer: Layer, chosen: Int32[Array, "tokens active"]) -> Array:
+    def _redirected(self, layer: Layer, chosen: Int32[Array, "tokens active"]) -> Int32[Array, "tokens active"]:
         """Each of a token's choices has its own expert in a hot group, so that no two of them meet there."""
-        target, active = table[self.row(layer), chosen], chosen.shape[1]
+        # XLA would fuse two look-ups in one table, and a guess would then wait for a later choice.
+        table, chosen = lax.optimization_barrier((self.table, chosen))
+        target, active = table[self.row(layer), chosen], chosen.shape[1]  # type: ignore[index]
         return jnp.where(chosen < 0, -1, jnp.where(target < 0, (-1 - target) * active + jnp.arange(active), target))
 
     def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Array, before: Pool) -> Pool:
-        return super().prefetch(layer, self._redirected(self.tables[1], layer, guess), valid, before)
+        return super().prefetch(layer, self._redirected(layer, guess), valid, before)
 
     def run(self, layer: Layer, x: Float[Array, "tokens embed"], chosen: Array, limit: float) -> tuple[Pool, Array]:
-        return super().run(layer, x, self._redirected(self.tables[0], layer, chosen), limit)
+        return super().run(layer, x, self._redirected(layer, chosen), limit)
 
 
 def allow_forcing(engine: ds4jax.Engine) -> None:
@@ -41,7 +42,7 @@ def allow_forcing(engine: ds4jax.Engine) -> None:
     (stage,) = engine.loaded.pipeline.stages.values()
     for index, pool in enumerate(stage.pools):
         table = np.tile(np.arange(pool.experts, dtype=np.int32), (len(pool.layers), 1))
-        stage.pools[index] = ForcedPool(**vars(pool), tables=jax.device_put((table, table.copy()), stage.device))
+        stage.pools[index] = ForcedPool(**vars(pool), table=jax.device_put(table, stage.device))
     stage.start_afresh(None)
 
 
@@ -53,8 +54,8 @@ def force(
     """
     rng, first_cold = np.random.default_rng(seed), groups * engine.loaded.files.config["expert_used_count"]
     for pool in engine.pools:
-        assert isinstance(pool, ForcedPool)
-        in_ram, table = pool.holdings()[0], np.empty(pool.tables[0].shape, np.int32)
+        assert isinstance(pool, ForcedPool) and pool.table is not None
+        in_ram, table = pool.holdings()[0], np.empty(pool.table.shape, np.int32)
         for row, layer in enumerate(pool.layers):
             cold = np.arange(first_cold, pool.experts)
             if disk_share is not None:
@@ -63,5 +64,4 @@ def force(
             hot = round(hot_share * pool.experts * (row + 1)) - round(hot_share * pool.experts * row)
             targets = -1 - np.arange(hot) % groups, np.resize(rng.permutation(cold), pool.experts - hot)
             table[row] = rng.permutation(np.concatenate(targets))
-        for own in pool.tables:
-            overwrite(own, table)
+        overwrite(pool.table, table)

@@ -19,7 +19,7 @@ from ds4jax.experts.pool import DECAYS, Cache, Pool
 from ds4jax.experts.profile import Profile
 from ds4jax.experts.slots import HALF_LIFE_TOKENS
 from ds4jax.experts.traffic import Traffic
-from ds4jax.experts.workers import Source, Workers, expert_seconds, start_threads
+from ds4jax.experts.workers import Source, Workers, expert_seconds, link_share, start_threads
 from pallas_kernels import Backend, Kernels, cpu, turned_off
 from pallas_kernels.paging.board import ROUND
 from pallas_kernels.paging.directory import EMPTY, Directory, stride_words
@@ -171,8 +171,10 @@ def streaming_pools(
         _fill_ram(pager, plan, profile, advance)
     for number, pager in enumerate(served):
         assert threads
-        cpu_seconds = expert_seconds(statistics.mode(pagers[pager].layouts), pager.host.memory)
-        pager.share_with(threads, number, link_seconds=_link_seconds(pager, device), cpu_seconds=cpu_seconds)
+        plan, link_seconds = pagers[pager], _link_seconds(pager, device)
+        cpu_seconds = expert_seconds(statistics.mode(plan.layouts), pager.host.memory)
+        if link_share(link_seconds, cpu_seconds) < 1 or not pager.complete or plan.slots < plan.experts:
+            pager.share_with(threads, number, link_seconds=link_seconds, cpu_seconds=cpu_seconds)
     return tuple(_streaming_pool(pager, plan, profile, device, backend, advance) for pager, plan in pagers.items())
 
 
@@ -185,12 +187,18 @@ def emptied(pool: Pool, device: jax.Device) -> Pool:
     return dataclasses.replace(pool, words=jnp.zeros(pool.words.shape, jnp.int32, device=device), cache=cache)
 
 
+def replace_lost(pools: list[Pool], device: jax.Device) -> None:
+    for index, pool in enumerate(pools):
+        if pool.pager and pool.lost:
+            pool.words.delete()  # there is no room for both
+            pools[index] = emptied(pool, device)
+
+
 def settle(pools: list[Pool], device: jax.Device) -> list[BaseException | None]:
     """After steps: replaces any pool that was lost, waits for those that need the host, and returns what failed."""
     errors = []
-    for index, pool in enumerate(pools):
-        if pool.pager and pool.lost:
-            pool = pools[index] = emptied(pool, device)
+    replace_lost(pools, device)
+    for pool in pools:
         if pool.pager and pool.needs_host:
             pool.words.block_until_ready()
             errors.append(pool.pager.take_error())

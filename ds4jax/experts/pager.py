@@ -15,16 +15,13 @@ from ds4jax.experts.host import HostCache
 from ds4jax.experts.link import allocate
 from ds4jax.experts.slots import Key
 from ds4jax.experts.traffic import Traffic
-from ds4jax.experts.workers import Workers
+from ds4jax.experts.workers import Workers, link_share
 from pallas_kernels.cpu import moves as movers
 from pallas_kernels.paging import board
 from pallas_kernels.paging.directory import TALLY_SIZE, WAITED
 from pallas_kernels.simt.remote import address_of, lead
 
 type Advance = Callable[[int], None]  # is told of the bytes loaded
-
-# For an expert, over the link's. A slower CPU could save little, and one late answer costs more than that.
-MOST_CPU_TIME = 2
 
 
 class Sharing(NamedTuple):
@@ -74,8 +71,7 @@ class Pager:
 
     def share_with(self, workers: Workers, number: int, *, link_seconds: float, cpu_seconds: float) -> None:
         """Given the time that each takes for an expert. A fetch beyond the link's share must pay for itself in hits."""
-        share = cpu_seconds / (link_seconds + cpu_seconds) if cpu_seconds < MOST_CPU_TIME * link_seconds else 1
-        terms = share, max(1, link_seconds / cpu_seconds)
+        terms = link_share(link_seconds, cpu_seconds), max(1, link_seconds / cpu_seconds)
         self.workers, self.sharing = workers, Sharing(workers.address, np.array(number, np.int32), np.float32(terms))
         self._counts = self._on_cpu = workers.counts(number)  # as when last given to the host cache, and to `traffic`
 

@@ -106,8 +106,15 @@ class Pool:
 
     @property
     def lost(self) -> bool:
-        """Some of it was donated to a call that did not return."""
-        return any(leaf.is_deleted() for leaf in jax.tree.leaves(self))
+        """Some of it was donated to a call that did not return, or to one that has failed since."""
+        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self)):
+            return True
+        try:
+            if self.words.is_ready():
+                self.words.block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            return True
+        return False
 
     def row(self, layer: Layer) -> Int32[Array, ""]:
         return (jnp.array(self.layers) < layer.number).sum()
@@ -139,20 +146,22 @@ class Pool:
     ) -> "Pool":
         """Fetches the first absent guesses that RAM has, into places of their own: a wrong one displaces nothing.
 
-        They start when the layer `before` has had its misses, and take about as long as a layer. The host is told of
-        the other absent guesses, so that it can start to read one from disk.
+        They take about as long as a layer, and leave most of the link to the misses of the layer `before`. If the host
+        may evict a record for those, they start only afterwards. The host is then told of the other absent guesses, so
+        that it can start to read one from disk.
         """
         assert self.cache and self.cache.address is not None and self.pager and before.cache
         if self._waves(guess) > 1:
             return self
         size, sharing = min(guess.size, MAX_GUESSES, max(1, GUESSED_BYTES // self.slot_bytes)), self.cache.sharing
         most = jnp.int32(size) * (sharing.terms[0] >= MIN_PREFETCH_SHARE if sharing else 1)
+        after = self.cache.address if self.pager.complete else before.cache.tally
         operands = (
             self.directory.slots,
             self.row(layer),
             Guess(guess, valid, most),
             self.cache.address,
-            before.cache.tally,
+            after,
         )
         slots, keys, sources = pick_guesses(*operands, size=size, hints=not self.pager.complete, backend=self.backend)
         landed = fetch_ahead(keys, sources, record_words=self.words.shape[1], backend=self.backend)

@@ -18,6 +18,8 @@ from pallas_kernels.quant import ExpertLayout
 from pallas_kernels.simt.remote import address_of
 
 TIMED_JOBS, TIMED_EXPERTS = 16, 2  # a token misses about so many in a layer
+# For an expert, at best, over the link's. A slower CPU saves less than its late answers cost.
+MOST_CPU_TIME = 1.25
 
 
 class Source(NamedTuple):
@@ -33,6 +35,11 @@ def start_threads(count: int) -> None:
         cpu.use_threads(count)
     except OSError as error:
         raise Ds4jaxError(f"pool_workers needs the CPU kernels, which cannot be built: {error}") from None
+
+
+def link_share(link_seconds: float, cpu_seconds: float) -> float:
+    """Of the misses, given the time that each takes for an expert."""
+    return cpu_seconds / (link_seconds + cpu_seconds) if cpu_seconds < MOST_CPU_TIME * link_seconds else 1
 
 
 def _scratch(pairs: int, columns: int) -> tuple[np.ndarray, np.ndarray]:

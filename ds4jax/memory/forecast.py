@@ -20,8 +20,7 @@ from jax.lax import optimization_barrier
 from converters import ModelFiles
 from ds4jax.experts.host import READS_IN_FLIGHT, HostCache
 from ds4jax.experts.link import Link, allocate, link_to
-from ds4jax.experts.pager import MOST_CPU_TIME
-from ds4jax.experts.workers import expert_seconds, start_threads
+from ds4jax.experts.workers import expert_seconds, link_share, start_threads
 from ds4jax.memory.plan import Plan
 
 SAMPLE_BYTES = 256 << 20
@@ -169,7 +168,7 @@ class Forecast:
 
         def missing(count: int) -> float:
             """A token's wait, if it misses so many in every layer. The workers take whole experts."""
-            link, helps = 1 / (fit.link_share * rates.link), MOST_CPU_TIME * workers > rates.link
+            link, helps = 1 / (fit.link_share * rates.link), workers and link_share(1 / rates.link, 1 / workers) < 1
             shared = range(count + 1 if helps else 1)
             split = min(max((count - taken) * link, taken and taken / workers) for taken in shared)
             return token_bytes / work.active * max(split, count * disk_seconds)

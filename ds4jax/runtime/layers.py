@@ -28,7 +28,8 @@ def shapes_of(*trees: Any) -> Any:
 
 
 _part = jax.jit(Batch.part, static_argnums=2)
-_take = jax.jit(programs.places, static_argnums=2)
+# It reuses the last part's memory, if that has the size. New ones would leave no gap for a layer's scratch.
+_take = jax.jit(lambda _, *where: programs.places(*where), donate_argnums=0, static_argnums=3, keep_unused=True)
 
 
 @jax.jit(donate_argnums=0)
@@ -104,7 +105,7 @@ class Layers:
         If it `loads_ahead`, each layer's experts are loaded while the layer before it runs. A layer takes all of a
         chunk's sub-chunks in turn, so they are loaded once for all of those.
         """
-        parts, after, tapped = sub_chunks(batch), list(caches), {}
+        parts, after, tapped, spare = sub_chunks(batch), list(caches), {}, dict[int, Carry]()
         if len(parts) > 1 and (length := int(batch.lengths.max())):  # with none, the programs are being warmed up
             parts = {first: part for first, part in parts.items() if first < length}
         compiled = {first: [own.result() for own in self.compile(caches, part)] for first, part in parts.items()}
@@ -122,9 +123,9 @@ class Layers:
                 cache = steps.cache_of(after, place, owner)
                 for first, part in parts.items():
                     whole = (size := part.tokens.shape[1]) == batch.tokens.shape[1]
-                    own = carry if whole else _take(carry, first, size)
+                    own = carry if whole else _take(spare.pop(size, None), carry, first, size)
                     cache, own = self.run_one(compiled[first][place], place, cache, own, part)
-                    carry = own if whole else _put(carry, first, own)
+                    carry, spare = (own, {}) if whole else (_put(carry, first, own), {size: own})
                 steps.put_cache(after, place, owner, cache)
                 for tap in (tap for tap in taps if tap.layer == layer):  # the next layer consumes its input
                     is_last = tap == Tap(layer) and place == len(self._layers) - 1

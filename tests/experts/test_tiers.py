@@ -318,6 +318,16 @@ def test_a_pool_lost_to_an_interrupt_is_replaced(in_ram, logits, monkeypatch):
     check(in_ram, logits)
 
 
+@pytest.mark.skipif(ON_GPU, reason="only a CPU is sure to fail this allocation after the call")
+def test_a_pool_whose_step_failed_after_it_returned_is_replaced(in_ram, logits):
+    (stage,) = in_ram.loaded.pipeline.stages.values()
+    failed = jax.jit(lambda x: jax.lax.sort(jax.lax.iota(np.float32, 2**46) * x)[0].astype(int))(2.0)
+    stage.pools[0] = jax.jit(lambda pool, x: jax.tree.map(lambda own: own + x, pool))(stage.pools[0], failed)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
+        stage.pools[0].words.block_until_ready()
+    check(in_ram, logits)
+
+
 def test_a_profile_warms_the_next_start_and_its_ram_goes_with_the_engine(model, in_ram, logits, tmp_path):
     path = tmp_path / "profile.json"
     for _ in range(60):
