@@ -6,27 +6,52 @@ enum { KEYS = 64, WIDTHS = 64, QUERIES = 48 };  // so many keys' values, and so 
 
 typedef union { float values[WIDTHS]; f32x32 halves[2]; } Stretch;
 
+// A head's rows lie too far apart for the processor to foresee them, and would crowd a few sets of the first cache.
+INLINE void prefetch_row(const Matrix *cache, const u8 *row) {
+    for (i64 line = 0; line < cache->columns * (i64)sizeof(float); line += LINE_BYTES)
+        __builtin_prefetch(row + line, 0, 2);
+}
+
+INLINE void score(int size, const u8 *const rows[ROWS], i64 width, const float *const *queries, float (*scores)[KEYS],
+                  i64 key) {
+    Lanes sums[TOKENS][ROWS] = {};
+    i64 column = 0;
+#define ADD_PRODUCTS(r, lanes) \
+    UNROLLED for (int i = 0; i < size; i++) sums[i][r] = FMA(lanes, LOAD(Lanes, queries[i] + column), sums[i][r]);
+    for (; column + LANES <= width; column += LANES)
+        UNROLLED for (int r = 0; r < ROWS; r++) ADD_PRODUCTS(r, LOAD(Lanes, rows[r] + column * sizeof(float)))
+    if (column < width)
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            Lanes rest = 0;
+            for (int j = 0; j < width - column; j++) rest[j] = ((const float *)rows[r])[column + j];
+            ADD_PRODUCTS(r, rest)
+        }
+    UNROLLED for (int i = 0; i < size; i++) STORE(scores[i] + key, add_wide_lanes(sums[i]));
+}
+
 // Query i sees counts[i] keys; the last sees the most. Like `multiply`, it needs zeros up to a multiple of 32.
 static void attend(const Matrix *cache, const u8 *keys, const u8 *values, const float *const *queries,
                    const i64 *counts, float *const *out, i64 size) {
-    float shares[QUERIES][KEYS], *scores[QUERIES], best[QUERIES], sums[QUERIES], decays[QUERIES];
+    float shares[QUERIES][KEYS], best[QUERIES], sums[QUERIES], decays[QUERIES];
     Stretch copied[KEYS];
     for (i64 i = 0; i < size; i++) {
-        scores[i] = shares[i], best[i] = -1e30f, sums[i] = 0;
+        best[i] = -1e30f, sums[i] = 0;
         __builtin_memset(out[i], 0, cache->columns * sizeof(float));
     }
     for (i64 start = 0, first = 0; start < counts[size - 1]; start += KEYS) {
         const i64 count = MIN(KEYS, counts[size - 1] - start);
         while (counts[first] <= start) first++;
         for (i64 key = 0; key < count; key += ROWS) {
-            // A head's rows lie too far apart for the processor to foresee them.
-            const i64 offset = start * cache->row_bytes, last = MIN(key + ROWS, count);
-            for (i64 row = start + key; row < start + last; row++)
-                for (i64 line = 0; line < cache->columns * (i64)sizeof(float); line += LINE_BYTES) {
-                    __builtin_prefetch(keys + (row + 4 * ROWS) * cache->row_bytes + line);
-                    __builtin_prefetch(values + row * cache->row_bytes + line, 0, 2);
-                }
-            in_floats(cache, keys + offset, key, last, queries + first, scores + first, size - first);
+            const u8 *rows[ROWS];
+            for (int r = 0; r < ROWS; r++) {
+                const i64 offset = (start + MIN(key + r, count - 1)) * cache->row_bytes;
+                rows[r] = keys + offset;
+                prefetch_row(cache, values + offset), prefetch_row(cache, rows[r] + 4 * ROWS * cache->row_bytes);
+            }
+            for (i64 i = first; i < size; i += TOKENS)
+                if (size - i == 1) score(1, rows, cache->columns, queries + i, shares + i, key);
+                else if (size - i == 2) score(2, rows, cache->columns, queries + i, shares + i, key);
+                else score(TOKENS, rows, cache->columns, queries + i, shares + i, key);
         }
         for (i64 i = first; i < size; i++) {
             const float before = best[i];

@@ -11,7 +11,7 @@ enum { BAND = 128 };
 void multiply(const Matrix *matrix, const void *record, i64 first, i64 last, const float *const *x, float *const *out,
               i64 tokens) {
     const u8 *words = (const u8 *)record + matrix->offset_bytes + first * matrix->row_bytes;
-    for (i64 line = 0; line < AHEAD_BYTES; line += LINE_BYTES) __builtin_prefetch(words + line);
+    for (i64 line = 0; line < 2 * AHEAD_BYTES; line += LINE_BYTES) __builtin_prefetch(words + line);
     (FLOAT_TYPES[matrix->type].dot ? in_floats : in_integers)(matrix, record, first, last, x, out, tokens);
 }
 
