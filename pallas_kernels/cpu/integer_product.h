@@ -21,10 +21,10 @@ INLINE f32x4 add_totals(const Totals totals[ROWS]) {
 
 // With `x`, returns its products. Without, fills `buffer`.
 INLINE f32x4 read_blocks(Unpack unpack, i64 block_bytes, const Span *span, const Inputs *x, Weights (*buffer)[ROWS]) {
-    const i64 blocks = span->columns / BLOCK, first = span->start / BLOCK, last = span->end / BLOCK;
+    const i64 blocks = (uint64_t)span->columns / BLOCK, first = (uint64_t)span->start / BLOCK;
     const u8 *ahead = span->ahead + first * ROWS * block_bytes;
     Totals totals[ROWS] = {};
-    for (i64 block = first; block < last; block++, x += !buffer)
+    for (i64 block = first; block * BLOCK < span->end; block++, x += !buffer)
         UNROLLED for (int r = 0; r < ROWS; r++, ahead += block_bytes) {
             UNROLLED for (i64 line = 0; line < block_bytes; line += LINE_BYTES) __builtin_prefetch(ahead + line);
             Weights w;
