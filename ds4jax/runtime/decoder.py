@@ -111,9 +111,13 @@ class Decoder:
         batches = sorted({1, self._largest})
         return list(dict.fromkeys(self._program(batch, wide) for batch in batches for wide in (False, True)))
 
+    @functools.cached_property
+    def _streaming(self) -> bool:
+        return self._model.plan.pool_bytes < self._model.plan.expert_bytes
+
     def _program(self, batch: int, wide: bool) -> Program:
-        plan, size = self._model.plan, min(self._size, MAX_MASKS // batch)
-        costs = assumed_costs(self._model.device.platform, streaming=plan.pool_bytes < plan.expert_bytes)
+        size = min(self._size, MAX_MASKS // batch)
+        costs = assumed_costs(self._model.device.platform, streaming=self._streaming)
         return Program(batch, Shape(size if wide else 1, size, PATIENCE if self.on_device else 1, costs))
 
     def _new(self, work: Start) -> Sequences:
@@ -162,7 +166,7 @@ class Decoder:
         program = program or self._program(1 if len(slots) == 1 else self._largest, not self._wide.isdisjoint(slots))
         every, is_table = range(self._slots), program.batch == self._slots
         order = list(every if is_table else dict.fromkeys([*slots, *every]))[: program.batch]
-        members: Any = None if is_table else np.array(order, np.int32), np.isin(order, slots)
+        members: Any = None if is_table else np.array(order, np.int32), np.array([x in slots for x in order])
         return Group(program, Members(*members), {slot: order.index(slot) for slot in slots})
 
     def _call(self, caches: list[LayerCache], group: Group) -> Call:
@@ -276,6 +280,8 @@ class Decoder:
             else:
                 self._queued.append((self._step_alone(caches, group := self._group(work.slots), work), group))
         taken = [self._queued.popleft() for _ in range(len(self._queued) - ahead)]
+        if self._model.device.platform == "cpu":  # most of `device_get`'s time would go to starting copies
+            return [(jax.tree.map(np.asarray, step), group) for step, group in taken]
         return [(jax.device_get(step), group) for step, group in taken]
 
     def _advance(self, caches: list[LayerCache], groups: list[list[int]], work: Decode) -> None:

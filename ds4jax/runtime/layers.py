@@ -75,6 +75,9 @@ class Layers:
         self._pools, self._carry, self._checker = pools, carry, checker
         self._embed, *blocks = programs.flatten([model.embed, *model.blocks])
         self._layers = list(zip(blocks, steps.layers_of(model, pools), strict=True))
+        self._numbers = [pools[index].layer(layer) for _, (layer, index, _) in self._layers]
+        if tells:  # or every call would make an array of its own
+            self._numbers = jax.device_put(self._numbers, *pools[0].words.devices())
         self._compiled: dict[Any, list[Future[jax.stages.Compiled]]] = {}
         # A function of its own, so that its programs go when this does.
         self._run_block = programs.program(
@@ -87,9 +90,9 @@ class Layers:
         if (key := shapes_of(batch, caches[0])) not in self._compiled:
             carry = steps.carry_shapes(self._carry, batch.tokens.shape, sharding=batch.tokens.sharding)
             kinds, by_layer = {}, []
-            for place, (block, (layer, index, owner)) in enumerate(self._layers):
+            for place, (block, (_, index, owner)) in enumerate(self._layers):
                 pool, cache = self._pools[index], steps.cache_of(caches, place, owner)
-                if (kind := (index, shapes_of(block, cache, own := pool.layer(layer)))) not in kinds:
+                if (kind := (index, shapes_of(block, cache, own := self._numbers[place]))) not in kinds:
                     operands = block, pool, cache, carry, batch, own
                     with checking(self._checker):
                         kinds[kind] = programs.compilers.submit(self._run_block.lower(*operands).compile)
@@ -137,7 +140,7 @@ class Layers:
     ) -> tuple[LayerCache, Carry]:
         block, (layer, index, _) = self._layers[place]
         pool = self._pools[index]
-        changed, cache, carry, chosen = program(block, pool, cache, carry, batch, pool.layer(layer))
+        changed, cache, carry, chosen = program(block, pool, cache, carry, batch, self._numbers[place])
         if chosen is not None:
             self.chosen[layer] = chosen
         self._pools[index] = changed or pool

@@ -157,9 +157,8 @@ class Stage:
 
         def run() -> tuple[Carry, list[Carry], Caches]:
             with self.stepping():
-                placed = jax.device_put(batch, self.device)
                 carry, tapped, after = self.layers.run(
-                    caches, placed, handed, taps, depth=depth, loads_ahead=bool(ahead)
+                    caches, self._placed(batch), handed, taps, depth=depth, loads_ahead=bool(ahead)
                 )
                 return carry, tapped, self._settled(after)
 
@@ -174,6 +173,13 @@ class Stage:
             return output, tapped, caches
         carry, tapped, caches = self.prefill(caches, batch, handed, taps)
         return carry if self.model.head is None else self.logits(carry, 0, batch.tokens.shape[1]), tapped, caches
+
+    def _placed(self, batch: Batch) -> Batch:
+        """A decode step's is there already, and `device_put` would take as long as a small layer."""
+        there = all(
+            isinstance(x, jax.Array) and x.committed and x.device == self.device for x in jax.tree.leaves(batch)
+        )
+        return batch if there else jax.device_put(batch, self.device)
 
     def _settled(self, caches: Caches) -> Caches:
         """Whether a table could be read is known only when the step has run."""

@@ -48,8 +48,8 @@ def cache_of(caches: Sequence[LayerCache], place: int, owner: int) -> LayerCache
 
 def put_cache(caches: list[LayerCache], place: int, owner: int, new: LayerCache) -> None:
     """The reverse of `cache_of`."""
-    caches[owner] = caches[owner]._replace(kv=new.kv)
-    caches[place] = caches[place]._replace(recurrent=new.recurrent)
+    caches[owner] = LayerCache(caches[owner].recurrent, new.kv)
+    caches[place] = LayerCache(new.recurrent, caches[place].kv)
 
 
 def _chosen(routes: Routes, batch: Batch) -> Int32[Array, "tokens active"]:
