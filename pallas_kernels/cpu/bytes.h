@@ -1,4 +1,4 @@
-// The K types and IQ2_XXS, a block at a time, in bytes: for AVX-512 with VNNI, VBMI and GFNI.
+// The K types, a block at a time, in bytes: for AVX-512 with VNNI, VBMI and GFNI.
 //
 // Each of the 16 lanes is a sub-block of 16 values, and has four of them in each of four parts. So a lane's sum needs
 // one scale, in floats. An input is split into two signed bytes.
@@ -40,7 +40,7 @@ INLINE void transpose(__m512i v[PARTS]) {
 // Part p has a lane's values 4p to 4p + 3; but for a type with codes, every fourth from p on.
 INLINE void round_inputs(i64 type, const float *x, Inputs *out) {
     const u32x16 in_order = 0x03020100 + 0x04040404 * (LANE % 4), by_fours = 0x0c080400 + 0x01010101 * (LANE % 4);
-    const __m512i order = (__m512i)(type == IQ2_XXS ? by_fours : in_order), ones = _mm512_set1_epi8(1);
+    const __m512i order = (__m512i)(HAS_CODES(type) ? by_fours : in_order), ones = _mm512_set1_epi8(1);
     const float inverse = 1 / (out->factor = factor_of(x));
     __m512i high[PARTS], low[PARTS], high_sums = {}, low_sums = {};
     UNROLLED for (int i = 0; i < PARTS; i++) {
@@ -67,8 +67,6 @@ INLINE Totals add_block(Totals total, Sums sums, const Weights *w, const Inputs 
 }
 
 INLINE f32x8 in_eight(Totals totals) { return totals.lo + totals.hi; }
-
-// The K types
 
 // Unit u has `count` bits, from bit shifts[u] on, in each of the 32 bytes of run runs[u]. They are moved to bit `to`.
 INLINE __m512i bits(const u8 *bytes, int size, u64x8 runs, u64x8 shifts, int count, int to, u32 part) {
@@ -127,40 +125,4 @@ UNPACKER(Q6_K) {
     const f32x16 scales = CONVERT(f32x16, LOAD(i8x16, row + 192 * blocks + 16 * block));
     set_steps(w, scales * spread_half(row + 208 * blocks + 2 * block).lo, 32);
     SET_NUMBERS(bits(row + 128 * block, 128, U / 4 * 2 + U % 2, U / 2 % 2 * 4, 4, 0, part) | TWO_BITS(high, 4))
-}
-
-// The types with codes. A code stands for eight magnitudes of two bits each, which two tables of bytes hold.
-
-INLINE __m512i look_up_64(const u8 *table, __m512i codes) {
-    const __m512i early = _mm512_permutex2var_epi8(load(table), codes, load(table + 64));
-    const __m512i late = _mm512_permutex2var_epi8(load(table + 128), codes, load(table + 192));
-    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(codes), early, late);
-}
-
-// `sizes` has a code's first four magnitudes and then its other four; `signs` has its eight signs in the first of those
-// two bytes. Two magnitudes and their signs make an index into `IQ2_NUMBERS`.
-INLINE void set_signed(Weights *w, __m512i sizes, __m512i signs) {
-    UNROLLED for (int i = 0; i < 2; i++) {
-        const u64x8 from = 0x302c201c100c003c + i * 0x0202020202020202;  // four bits below the two signs
-        const __m512i own = _mm512_multishift_epi64_epi8((__m512i)from, signs);
-        const __m512i index = (__m512i)(((u16x32)sizes >> (u16)(4 * i) & 0x0f0f) | ((u16x32)own & 0xf0f0));
-        UNROLLED for (int j = 0; j < 2; j++)
-            w->numbers[2 * i + j] = _mm512_permutexvar_epi8(index, load(IQ2_NUMBERS + 64 * j));
-    }
-}
-
-// The eighth sign makes their count even.
-INLINE __m512i eight_signs(__m512i seven) {
-    return _mm512_gf2p8affine_epi64_epi8(seven, _mm512_set1_epi64(0x010204081020407f), 0);
-}
-
-UNPACKER(IQ2_XXS) {
-    const __m512i first = load(rows[r & ~1] + 64 * block), second = load(rows[r | 1] + 64 * block);
-    const __m512i own = r % 2 ? second : first, codes = (__m512i)_mm512_shuffle_ps((__m512)first, (__m512)second, 0x88);
-    const __m512i early = look_up_64(IQ2_XXS_SIZES, codes), late = look_up_64(IQ2_XXS_SIZES + 256, codes);
-    const __m512i signs = eight_signs(_mm512_multishift_epi64_epi8(_mm512_set1_epi64(0x35002e00270020), own));
-    set_signed(w, r % 2 ? _mm512_unpackhi_epi8(early, late) : _mm512_unpacklo_epi8(early, late), signs);
-    const __m512i nibbles = (__m512i)((u32x16)_mm512_shuffle_epi32(own, 0xf5) >> 28);
-    const f32x16 scales = _mm512_permutexvar_ps(nibbles, floats((i32x16)(2 * LANE + 1)) / 8);
-    set_steps(w, scales * spread_half(rows[r] + 64 * blocks + 2 * block).lo, IQ2_CENTRE);
 }

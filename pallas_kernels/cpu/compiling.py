@@ -30,7 +30,8 @@ INSTRUCTIONS = {
 }
 # NumPy's names for them, which changed in 2.4.
 _FEATURES = {"AVX-512 VNNI": {"AVX512_ICL"}, "AVX-512": {"X86_V4", "AVX512_SKX"}, "AVX2": {"X86_V3", "AVX2"}}
-IQ2_CENTRE = 64  # bytes.h multiplies unsigned weights
+_WITH_CODES = "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"
+_CENTRES = {"IQ2": 64, "IQ3_XXS": 64, "IQ3_S": 16}  # are added to weights, which must be unsigned as bytes
 # The process has the C library already, and Zig would take far longer to build its own than to build these.
 _FLAGS = (
     "-O2", "-g0", "-shared", "-fPIC", "-nostdlib", "-ffreestanding", "-ffp-contract=off", "-fno-strict-aliasing",
@@ -49,19 +50,21 @@ def best_instructions() -> str:
 
 def in_integers(flags: Sequence[str]) -> tuple[Format, ...]:
     """The types whose inputs are rounded."""
-    endings = ("_K", "IQ2_XXS") if "-mavx512vnni" in flags else ("_K",)
+    endings = ("_K", *_WITH_CODES) if "-mavx512vnni" in flags else ("_K",)
     return tuple(format for format in TYPES if format.name.endswith(endings))
 
 
 def _byte_tables() -> dict[str, np.ndarray]:
-    """For bytes.h. An index into the numbers has two magnitudes of two bits, and then their signs."""
-    sizes, places = np.unique(codebook("IQ2_XXS").astype(int), return_inverse=True)
-    index, which = np.arange(64), np.arange(2)[:, None]
-    numbers = sizes.take(index >> 2 * which & 3, mode="clip") * (1 - 2 * (index >> 4 + which & 1))
-    return {
-        "uint8_t IQ2_XXS_SIZES": (places.reshape(-1, 2, 4) << 2 * np.arange(4)).sum(-1).T,
-        "uint8_t IQ2_NUMBERS": IQ2_CENTRE + numbers,
-    }
+    """For byte_codes.h. The IQ2 types have the same three magnitudes."""
+    tables, index, which = {}, np.arange(64), np.arange(2)[:, None]
+    for name in _WITH_CODES:
+        codes = codebook(name).astype(int)
+        (sizes, places), bits = np.unique(codes, return_inverse=True), 16 // codes.shape[1]
+        tables[f"uint8_t {name}_SIZES"] = (places.reshape(len(codes), 2, -1) << np.arange(0, 8, bits)).sum(-1).T
+        family, own = ("IQ2", index >> 2 * which & 3) if bits == 2 else (name, index & 15)
+        signs = 1 - 2 * (index >> 4 + which & 1)
+        tables[f"uint8_t {family}_NUMBERS"] = _CENTRES[family] + signs * sizes.take(own, mode="clip")
+    return tables
 
 
 def _codebooks(rounded: Sequence[Format]) -> str:
@@ -88,7 +91,8 @@ def _codebooks(rounded: Sequence[Format]) -> str:
     ]
     types = (
         f"enum {{ {', '.join(kind.name for kind in TYPES)}, TYPE_COUNT }};",
-        f"#define IQ2_CENTRE {IQ2_CENTRE}",
+        *(f"#define {family}_CENTRE {centre}" for family, centre in _CENTRES.items()),
+        f"#define HAS_CODES(type) ({' || '.join(f'type == {name}' for name in _WITH_CODES)})",
         f"#define FOR_INTEGER_TYPES(X) {' '.join(integers)}",
         f"#define FOR_FLOAT_TYPES(X) {' '.join(floats)}",
     )

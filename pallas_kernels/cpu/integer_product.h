@@ -4,7 +4,7 @@
 #include "codebooks.h"
 #include "spans.h"
 #ifdef __AVX512VNNI__
-#include "bytes.h"
+#include "byte_codes.h"
 #else
 #include "shorts.h"
 #endif
