@@ -34,7 +34,7 @@ def compile_quickly():
 
 def as_for_a_user(environment):
     """That of a process which compiles with XLA's defaults."""
-    flags = environment.get("XLA_FLAGS", "").replace(QUICK_FLAGS, "")
+    flags = environment.get("XLA_FLAGS", "").replace(QUICK_FLAGS, "").strip()  # XLA takes a space for a path
     return environment | {"XLA_FLAGS": flags, "JAX_DISABLE_MOST_OPTIMIZATIONS": "False"}
 
 
