@@ -1,12 +1,12 @@
 """What a checkpoint folder holds, and the manifest that describes it."""
 
 import json
-import zlib
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
+from zlib_ng import zlib_ng  # with zlib, checking an expert would take longer than reading it
 
 from converters.errors import Ds4jaxError
 from converters.files import read_json
@@ -98,17 +98,17 @@ def record_stride_bytes(layout: ExpertLayout) -> int:
 
 
 def checksum(data: np.ndarray) -> int:
-    return zlib.crc32(data.data)
+    return zlib_ng.crc32(data.data)
 
 
 def table_checksum(table: StoredTensor) -> int:
     """Of its start alone, which tells one table from another. Rows are read too few at a time to be checked."""
-    return zlib.crc32(table.file.read(table.offset_bytes, min(TABLE_SAMPLE_BYTES, table.size_bytes)))
+    return zlib_ng.crc32(table.file.read(table.offset_bytes, min(TABLE_SAMPLE_BYTES, table.size_bytes)))
 
 
 def json_checksum(value: object) -> int:
     """Depends on the value alone, not on how a file spells it."""
-    return zlib.crc32(json.dumps(value, sort_keys=True).encode())
+    return zlib_ng.crc32(json.dumps(value, sort_keys=True).encode())
 
 
 def is_sealed(document: dict[str, Any], key: str) -> bool:
