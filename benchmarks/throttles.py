@@ -66,7 +66,6 @@ def slow_link(bytes_per_second: float, real_bytes_per_second: float) -> None:
     """
     added = 4e9 * max(0, 1 / bytes_per_second - 1 / real_bytes_per_second)  # nanoseconds, for a word
     fetch, fetch_ahead, upload, wait, busy_until = pool.fetch, pool.fetch_ahead, CudaLink.upload, CudaLink.wait, 0.0
-    prefetch, tallies = pool.Pool.prefetch, list[Array]()
 
     def fetch_slowly(
         words: Array, tally: Array, moves: Array, sources: Array, landed: Landed | None = None, **options: Any
@@ -77,13 +76,9 @@ def slow_link(bytes_per_second: float, real_bytes_per_second: float) -> None:
         sources = delayed(sources, crosses.sum() * (added * words.shape[1]), *after)
         return fetch(words, tally, moves, sources, landed, **options)
 
-    def prefetch_in_turn(own: pool.Pool, *operands: Any) -> pool.Pool:
-        tallies.append(operands[-1].cache.tally)  # of the layer before, whose misses have the link until then
-        return prefetch(own, *operands)
-
-    def fetch_ahead_slowly(keys: Array, sources: Array, **options: Any) -> Landed:
+    def fetch_ahead_slowly(keys: Array, sources: Array, after: Array, **options: Any) -> Landed:
         nanoseconds = (keys >= 0).sum() * (added * options["record_words"])
-        return fetch_ahead(keys, delayed(sources, nanoseconds, tallies.pop()), **options)
+        return fetch_ahead(keys, delayed(sources, nanoseconds, after), after, **options)
 
     def upload_slowly(link: CudaLink, address: int, values: np.ndarray) -> None:
         nonlocal busy_until
@@ -95,7 +90,6 @@ def slow_link(bytes_per_second: float, real_bytes_per_second: float) -> None:
         time.sleep(max(0, busy_until - time.perf_counter()))
 
     vars(pool).update(fetch=fetch_slowly, fetch_ahead=fetch_ahead_slowly)
-    pool.Pool.prefetch = prefetch_in_turn  # type: ignore[method-assign, assignment]
     CudaLink.upload, CudaLink.wait = upload_slowly, wait_longer  # type: ignore[method-assign, assignment]
 
 

@@ -61,7 +61,7 @@ def paging_cases(tokens: int) -> Iterator[Case]:
     if tokens == 1:
         yield Case("fetch", fetch, fetched, 0, 0, in_place=2)
         ahead = functools.partial(fetch_ahead, record_words=words)
-        yield Case("fetch ahead", ahead, lambda: (ints(4), ints(4, 2)), 0, 0)
+        yield Case("fetch ahead", ahead, lambda: (ints(4), ints(4, 2), ints(TALLY_SIZE)), 0, 0)
         logging = functools.partial(locate, keys=layers * EXPERTS, logs=True)
         yield Case("locate the rest", await_answers, lambda: (moves(), moves(), ints(2), ints(TALLY_SIZE)), 0, 0)
         picking = functools.partial(pick_guesses, size=4, hints=True)

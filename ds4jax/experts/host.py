@@ -24,7 +24,7 @@ Deliver = Callable[[Key, np.ndarray, bool], None]  # (key, record, whether it ca
 Publish = Callable[[Key, int | None], None]  # (key, its slot, or None once it has lost that)
 
 
-def _run_here(function: Callable[..., None], *operands: Any, **options: Any) -> Future[None]:
+def _run_here(function: Callable[..., Any], *operands: Any, **options: Any) -> Future[None]:
     """In place of `submit`, for a caller that would only wait: waking a thread and being woken take 0.2 ms."""
     outcome = Future[None]()
     try:

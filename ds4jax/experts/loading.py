@@ -99,7 +99,8 @@ def resident_pool(files: ModelFiles, plan: PoolPlan, device: jax.Device, backend
 
 
 def _cache(directory: Directory, pager: Pager, device: jax.Device) -> Cache:
-    own = jax.tree.map(np.copy, (pager.tally, pager.address, pager.sharing))  # steps consume them
+    sources = pager.board.addresses[:, :2] if pager.complete else None
+    own = jax.tree.map(np.copy, (pager.tally, pager.address, pager.sharing, sources))  # steps consume them
     return Cache(*jax.device_put((directory, *own), device))
 
 

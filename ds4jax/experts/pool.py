@@ -54,6 +54,7 @@ class Cache(NamedTuple):
     tally: Int32[Array, " counts"]
     address: Int32[Array, "2"] | None  # of its board, if kernels can read RAM
     sharing: Sharing | None  # if it has workers
+    sources: Int32[Array, "keys 2"] | None  # the board's addresses, if they never change: they are nearer here
 
 
 def _lookups(keys: Int32[Array, " keys"], count: Int32[Array, ""] | int) -> Int32[Array, "moves 2"]:
@@ -110,7 +111,7 @@ class Pool:
         if any(leaf.is_deleted() for leaf in jax.tree.leaves(self)):
             return True
         try:
-            if self.words.is_ready():
+            if self.words.is_ready():  # type: ignore[attr-defined]
                 self.words.block_until_ready()
         except jax.errors.JaxRuntimeError:
             return True
@@ -146,9 +147,9 @@ class Pool:
     ) -> "Pool":
         """Fetches the first absent guesses that RAM has, into places of their own: a wrong one displaces nothing.
 
-        They take about as long as a layer, and leave most of the link to the misses of the layer `before`. If the host
-        may evict a record for those, they start only afterwards. The host is then told of the other absent guesses, so
-        that it can start to read one from disk.
+        They start when the layer `before` has had its misses, and take about as long as a layer. If the host may evict
+        a record for those misses, even their addresses are read only then. The host is told of the other absent
+        guesses, so that it can start to read one from disk.
         """
         assert self.cache and self.cache.address is not None and self.pager and before.cache
         if self._waves(guess) > 1:
@@ -164,7 +165,7 @@ class Pool:
             after,
         )
         slots, keys, sources = pick_guesses(*operands, size=size, hints=not self.pager.complete, backend=self.backend)
-        landed = fetch_ahead(keys, sources, record_words=self.words.shape[1], backend=self.backend)
+        landed = fetch_ahead(keys, sources, before.cache.tally, record_words=self.words.shape[1], backend=self.backend)
         return dataclasses.replace(self.with_directory(self.directory._replace(slots=slots)), landed=landed)
 
     def _locate(self, moves: Int32[Array, "moves 2"], after: Array, **manner: bool) -> Int32[Array, "moves 2"]:
@@ -176,12 +177,12 @@ class Pool:
     ) -> tuple[Array, Array, Bool[Array, ""]]:
         """Starts once any job has been submitted. Returns the words, the tally, and whether all moves were made."""
         assert self.cache and self.pager
-        (_, tally, address, _), (count, found) = self.cache, moves[0]
+        (_, tally, address, _, known), (count, found) = self.cache, moves[0]
         if address is None:
             words, made = self.pager.fetch(self.words, moves, passing=passing)
             return words, tally, made
-        if self.pager.complete:
-            sources = self._locate(moves, moves if tickets is None else tickets)
+        if known is not None:
+            sources = known.at[moves[:, 0]].get(mode="clip") if tickets is None else self._locate(moves, tickets)
             return *fetch(self.words, tally, moves, sources, self.landed, backend=self.backend), jnp.array(True)
         size = min(ROUND, len(moves) - 1)
         pairs = jnp.pad(moves[1:], ((0, (1 - len(moves)) % size), (0, 0)))

@@ -61,7 +61,7 @@ class Prefetcher:
 
     def __init__(self, pools: list[Pool], depth: int = MAX_LAYERS) -> None:
         """For the layers below `depth`."""
-        self._pools, self._loader = pools, ThreadPoolExecutor(1, "ds4jax-load")
+        self._pools, self._loader = pools, ThreadPoolExecutor(2, "ds4jax-load")
         self._index_of = {layer: index for index, pool in enumerate(pools) for layer in pool.layers if layer < depth}
         self._loads: dict[int, tuple[Array, Future[None]]] = {}
         self._addresses = [pool.words.unsafe_buffer_pointer() for pool in pools]
@@ -111,10 +111,13 @@ class Prefetcher:
             self._addresses[index] if pager.link.overlaps else pool.words.block_until_ready().unsafe_buffer_pointer()
         )
 
+        earlier = [done for _, done in self._loads.values()]
+
         def load() -> None:
             slots, found = jax.device_get((reserved, present))
             self._found[index] += int(found)
             moves = {row * experts + expert: slot for expert, slot in enumerate(slots.tolist()) if slot >= 0}
+            wait(earlier)
             pager.copy(address, moves, passing=True)
 
         self._loads[layer] = reserved, (done := self._loader.submit(load))

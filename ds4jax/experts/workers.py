@@ -19,7 +19,7 @@ from pallas_kernels.simt.remote import address_of
 
 TIMED_JOBS, TIMED_EXPERTS = 16, 2  # a token misses about so many in a layer
 # For an expert, at best, over the link's. A slower CPU saves less than its late answers cost.
-MOST_CPU_TIME = 1.25
+MOST_CPU_TIME = 1.75
 
 
 class Source(NamedTuple):

@@ -191,7 +191,7 @@ class _Calls:
                 tally,
             )
             guesses = pick_guesses(*likely, size=2, hints=True, backend="gpu")[1:]
-            landed = fetch_ahead(*guesses, record_words=PAGE_WORDS, backend="gpu")
+            landed = fetch_ahead(*guesses, tally, record_words=PAGE_WORDS, backend="gpu")
             pool = self._words(owners.size, PAGE_WORDS)
             jax.block_until_ready(fetch(pool, tally, moves, sources, landed, backend="gpu"))
             jax.effects_barrier()  # the records must outlast their check

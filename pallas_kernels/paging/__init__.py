@@ -112,12 +112,17 @@ def pick_guesses(
 
 @operation("record_words")
 def fetch_ahead(
-    keys: Int32[Array, " guesses"], addresses: Int32[Array, "guesses 2"], *, record_words: int, backend: Backend
+    keys: Int32[Array, " guesses"],
+    addresses: Int32[Array, "guesses 2"],
+    after: Array,
+    *,
+    record_words: int,
+    backend: Backend,
 ) -> Landed:
-    """Fetches the record at each address whose key is not −1. It leaves most of a GPU free."""
+    """Fetches the record at each address whose key is not −1, once `after` is computed, on a few blocks."""
     if backend == "reference":
         return Landed(keys, reference.read(jnp.where(keys[:, None] >= 0, addresses, 0), record_words))
-    return Landed(keys, fetch_gpu.fetch_ahead(keys, addresses, record_words))
+    return Landed(keys, fetch_gpu.fetch_ahead(keys, addresses, after, record_words))
 
 
 @operation("limit")

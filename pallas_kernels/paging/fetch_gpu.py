@@ -35,17 +35,17 @@ def _from_host(address: tuple[Operand, Operand], record_words: int) -> Callable[
     return functools.partial(load_remote, address, record_words, 0, volatile=True)
 
 
-def fetch_ahead(keys: Array, addresses: Array, record_words: int) -> Array:
+def fetch_ahead(keys: Array, addresses: Array, after: Array, record_words: int) -> Array:
     blocks = min(AHEAD_BLOCKS, pl.cdiv(record_words, TILE_WORDS))
 
     @simt.kernel("fetch_ahead", blocks=blocks, out=jax.ShapeDtypeStruct((keys.size, record_words), jnp.int32))
-    def kernel(block: Array, keys_gmem: jax.Ref, addresses_gmem: jax.Ref, out_gmem: jax.Ref) -> None:
+    def kernel(block: Array, keys_gmem: jax.Ref, addresses_gmem: jax.Ref, _: jax.Ref, out_gmem: jax.Ref) -> None:
         @pl.loop(0, keys.size)
-        def _(guess: Array) -> None:
+        def each(guess: Array) -> None:
             read = _from_host((addresses_gmem[guess, 0], addresses_gmem[guess, 1]), record_words)
             pl.when(keys_gmem[guess] >= 0)(lambda: _copy(read, out_gmem, guess, block, blocks))
 
-    return kernel(keys, addresses)
+    return kernel(keys, addresses, after)
 
 
 def fetch(pool: Array, tally: Array, moves: Array, sources: Array, landed: Landed | None) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ def pick_guesses(
     bits, out = experts.bit_length(), [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((1, size), (size, 2))]
 
     @simt.kernel("pick_guesses", blocks=1, out=out, scratch=[simt.shared(1, WARPS, jnp.int32)])
-    def kernel(_: Array, slots_gmem: jax.Ref, row_gmem: jax.Ref, likely_gmem: jax.Ref, *refs: jax.Ref) -> None:
+    def kernel(block: Array, slots_gmem: jax.Ref, row_gmem: jax.Ref, likely_gmem: jax.Ref, *refs: jax.Ref) -> None:
         valid_gmem, most_gmem, address_gmem, _, keys_gmem, sources_gmem, totals_smem = refs
         me, own = simt.thread(), (address_gmem[0], address_gmem[1])
         index, tokens = simt.minimum(me.id, picks - 1), len(guess.experts)

@@ -100,7 +100,8 @@ def pick_guesses(
     likely = jnp.pad(likely, (0, CANDIDATES), constant_values=-1)[:CANDIDATES]
     absent = jnp.where((likely >= 0) & (slots[row, likely] < 0), row * slots.shape[1] + likely, -1)
     shapes = jax.ShapeDtypeStruct((size,), jnp.int32), jax.ShapeDtypeStruct((size, 2), jnp.int32)
-    return slots, *call_host(on_host, shapes, absent, guess.most, address, after.ravel()[0])
+    keys, sources = call_host(on_host, shapes, absent, guess.most, address, after.ravel()[0])
+    return slots, keys, sources
 
 
 def await_answers(moves: Array, sources: Array, address: Array, after: Array) -> tuple[Array, Array]:

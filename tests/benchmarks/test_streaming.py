@@ -51,7 +51,6 @@ def test_a_slow_link_delays_a_fetch_by_what_crosses_it(monkeypatch):
         monkeypatch.setattr(throttles.CudaLink, name, None)
     monkeypatch.setattr(pool, "fetch", lambda words, tally, moves, sources, landed: sources)
     monkeypatch.setattr(pool, "fetch_ahead", None)
-    monkeypatch.setattr(pool.Pool, "prefetch", None)
     monkeypatch.setattr(throttles, "time", SimpleNamespace(sleep=(slept := []).append))
     throttles.slow_link(1e3, 2e3)
     moves, sources = (

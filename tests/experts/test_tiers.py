@@ -321,6 +321,7 @@ def test_a_pool_lost_to_an_interrupt_is_replaced(in_ram, logits, monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="only a CPU is sure to fail this allocation after the call")
 def test_a_pool_whose_step_failed_after_it_returned_is_replaced(in_ram, logits):
     (stage,) = in_ram.loaded.pipeline.stages.values()
+    assert in_ram.traffic  # which ends any loop that has the pool
     failed = jax.jit(lambda x: jax.lax.sort(jax.lax.iota(np.float32, 2**46) * x)[0].astype(int))(2.0)
     stage.pools[0] = jax.jit(lambda pool, x: jax.tree.map(lambda own: own + x, pool))(stage.pools[0], failed)
     with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):

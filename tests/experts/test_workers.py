@@ -75,7 +75,7 @@ def test_on_a_fast_link_the_cpu_takes_less_and_guesses_are_fetched(model, logits
 
 
 def test_a_cpu_that_is_far_slower_than_the_link_is_given_nothing(model, logits):
-    engine = load(model, expert_cache=10, host_cache=32, link=0.7)
+    engine = load(model, expert_cache=10, host_cache=32, link=0.55)
     assert not check(engine, logits)[1].on_cpu and not engine.pools[0].needs_host
 
 

@@ -200,7 +200,7 @@ def test_the_device_waits_for_the_hosts_answer_even_as_its_count_wraps(run, answ
 def test_fetch_ahead_gives_the_records(run, keys):
     host = Host(3, words := AHEAD_BLOCKS * TILE_WORDS + 4, [])
     addresses = np.stack([address_of(host.records[key]) * (key >= 0) for key in keys])
-    landed = run(fetch_ahead, jnp.array(keys), addresses, record_words=words)
+    landed = run(fetch_ahead, jnp.array(keys), addresses, addresses, record_words=words)
     np.testing.assert_array_equal(landed.words[::2], host.records[keys[::2]])
 
 
