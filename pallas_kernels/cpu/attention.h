@@ -46,7 +46,7 @@ static void attend(const Matrix *cache, const u8 *keys, const u8 *values, const 
             for (int r = 0; r < ROWS; r++) {
                 const i64 offset = (start + MIN(key + r, count - 1)) * cache->row_bytes;
                 rows[r] = keys + offset;
-                prefetch_row(cache, values + offset), prefetch_row(cache, rows[r] + 4 * ROWS * cache->row_bytes);
+                prefetch_row(cache, values + offset);
             }
             for (i64 i = first; i < size; i += TOKENS)
                 if (size - i == 1) score(1, rows, cache->columns, queries + i, shares + i, key);
@@ -73,6 +73,7 @@ static void attend(const Matrix *cache, const u8 *keys, const u8 *values, const 
             const i64 bytes = MIN(WIDTHS, cache->columns - column) * sizeof(float);
             for (i64 key = 0; key < count; key++) {
                 const u8 *row = values + (start + key) * cache->row_bytes + column * sizeof(float);
+                if (!column) prefetch_row(cache, keys + (start + KEYS + key) * cache->row_bytes);
                 if (bytes == sizeof(Stretch))  // in vectors, or the compiler would call memcpy
                     for (int half = 0; half < 2; half++) copied[key].halves[half] = LOAD(f32x32, row + half * 128);
                 else copied[key] = (Stretch){}, __builtin_memcpy(&copied[key], row, bytes);
