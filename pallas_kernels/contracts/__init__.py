@@ -104,9 +104,9 @@ def _located(reference: Any, result: Array, moves: Array, address: Array, **_: A
     return wrong[1:].any().astype(jnp.float32)
 
 
-def _answered(reference: Reference, result: Any, **operands: Any) -> Array:
+def _identical(reference: Reference, result: Any, **operands: Any) -> Array:
     want = reference(**operands) if reference else result
-    return ((result[0] != want[0]).any() | (result[1] != want[1])).astype(jnp.float32)
+    return jnp.stack([(got != own).any() for got, own in zip(result, want, strict=True)]).any().astype(jnp.float32)
 
 
 def _submitted(
@@ -259,7 +259,8 @@ CONTRACTS: dict[str, Callable[..., Array]] = {
     "fetch_ahead": _landed, "post": _posted, "receive": _received, "store_rows": _stored, "stage_blocks": _staged,
     "route_by_softmax": _routes_by_softmax, "route_beside_shared": _routes_by_softmax, "mix_streams": _mixed,
     "causal_attention": _causal, "submit_job": _submitted, "collect_job": _collected,
-    "locate": _located, "await_answers": _answered, "update_blocks": _blocks, "gated_delta": _recurrence,
+    "locate": _located, "await_answers": _identical, "pick_guesses": _identical,
+    "update_blocks": _blocks, "gated_delta": _recurrence,
     "score_blocks": tokenwise("rows", "slots", axes=2, defined=_counted),
     "attend_blocks": tokenwise("keys", "values", "slots", axes=2, defined=_real_heads),
     "read_streams": tokenwise("scale", "base", "norm"),
