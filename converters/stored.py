@@ -105,9 +105,8 @@ class StoredTensor:
     def read_scattered(self, rows: Int64[np.ndarray, " rows"]) -> Int32[np.ndarray, "rows words"]:
         """Returns these rows, packed."""
         out = np.empty((len(rows), self.format.row_words(self.shape[-1])), np.int32)
-        read = functools.partial(
-            moves.read_scattered, moves.Stored(self.format, self.shape[-1], self.offset_bytes, out), rows
-        )
+        table = moves.Stored(self.format, self.shape[-1], self.offset_bytes, out)
+        read = functools.partial(moves.read_scattered, table, rows)
         if len(rows) and not (moves.pays(self.size_bytes) and self.file.read_by(read)):
             raw = np.empty((len(rows), self.row_bytes), np.uint8)
             for own, row in zip(raw, rows.tolist(), strict=True):

@@ -26,7 +26,7 @@ BFLOAT16_TOLERANCE, FLOAT32_TOLERANCE = 0.03, 1e-4
 CPU_TOLERANCE = 0.005  # for the K types, its kernels round inputs to 15 bits
 IN_FLOAT32 = (
     "route_by_score", "route_by_softmax", "route_by_token", "top_rows", "place", "fetch", "fetch_ahead", "store_rows",
-    "locate", "await_answers", "submit_job", "collect_job",
+    "locate", "await_answers", "pick_guesses", "submit_job", "collect_job",
 )  # fmt: skip
 
 

@@ -21,7 +21,9 @@ from converters import ModelFiles
 from ds4jax.experts.host import READS_IN_FLIGHT, HostCache
 from ds4jax.experts.link import Link, allocate, link_to
 from ds4jax.experts.workers import expert_seconds, link_share, start_threads
+from ds4jax.memory.machine import keep_compiled_programs
 from ds4jax.memory.plan import Plan
+from pallas_kernels.cpu import moves
 
 SAMPLE_BYTES = 256 << 20
 SIDE = 4096  # of a matrix
@@ -97,6 +99,8 @@ def disk_rate(files: ModelFiles) -> float:
     layout = files.expert_layouts[0]
     host = HostCache(files, layout.record_words, 0, Link(), half_life=1, direct=True)
     host.memory[...] = 0
+    keep_compiled_programs()
+    moves.pays(layout.record_bytes)  # which builds the library that reads them
     keys = [(0, expert) for expert in range(min(files.config["expert_count"], 3 * READS_IN_FLIGHT))]
     seconds = timeit.timeit(lambda: host.fetch(keys, lambda *_: None, passing=True), number=1)
     return len(keys) * layout.record_bytes / seconds

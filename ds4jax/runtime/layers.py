@@ -38,7 +38,7 @@ def _put(carry: Carry, first: int, part: Carry) -> Carry:
 
 
 def sub_chunks(batch: Batch) -> dict[int, Batch]:
-    """By their first tokens' places, for a batch on the device. It may be its own only one."""
+    """By their first tokens' places, for a batch on the device. A short chunk is its own sub-chunk."""
     batch, size, step = batch._replace(embeddings=None), batch.tokens.shape[1], plan.SUB_CHUNK
     if size <= step:
         return {0: batch}

@@ -178,9 +178,8 @@ def previewed(
         encoder = encoder_bytes(mmproj, rules, place.platform, compute.dtype) if mmproj and rules else (0, 0)
 
         def planned_at(context: int) -> Footprint:
-            return (
-                footprint_at(context)._replace(scratch_bytes_per_token=per_token, encoder_bytes=encoder).holding(tapped)
-            )
+            own = footprint_at(context)._replace(scratch_bytes_per_token=per_token, encoder_bytes=encoder)
+            return own.holding(tapped)
 
         rooms = [r._replace(device_bytes=max(0, r.device_bytes - set_aside), set_aside=set_aside) for r in rooms]
         options = dataclasses.replace(options, context=context)

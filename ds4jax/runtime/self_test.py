@@ -183,14 +183,8 @@ class _Calls:
             address, tally = jnp.array(address_of(memory)), jnp.zeros(TALLY_SIZE, jnp.int32)
             sources = locate(moves, address, tally, keys=EXPERTS, backend="gpu")
             await_answers(moves, sources, address, tally, backend="gpu")
-            likely = (
-                Directory.of(owners, uses).slots,
-                row,
-                Guess(chosen, chosen[:, 0] > 0, jnp.int32(1)),
-                address,
-                tally,
-            )
-            guesses = pick_guesses(*likely, size=2, hints=True, backend="gpu")[1:]
+            held, guess = Directory.of(owners, uses).slots, Guess(chosen, chosen[:, 0] > 0, jnp.int32(1))
+            guesses = pick_guesses(held, row, guess, address, tally, size=2, hints=True, backend="gpu")[1:]
             landed = fetch_ahead(*guesses, tally, record_words=PAGE_WORDS, backend="gpu")
             pool = self._words(owners.size, PAGE_WORDS)
             jax.block_until_ready(fetch(pool, tally, moves, sources, landed, backend="gpu"))

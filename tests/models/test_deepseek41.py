@@ -9,6 +9,7 @@ from flax import nnx
 import ds4jax
 from benchmarks.synthetic import V41_SHAPES, dspark
 from ds4jax.experts import loading
+from ds4jax.memory import plan
 from ds4jax.options import DraftOptions
 from tests.memory.answers import Answer, answers, scheduler_for
 from tests.model_files import write_floats, write_v41
@@ -67,6 +68,12 @@ def test_a_prompt_cut_at_random_places_then_rewound_and_saved(engine, logits, se
     session.rewind(position := 97 + seed)
     session.save(tmp_path / "saved")
     close(engine.restore(tmp_path / "saved").decode(TOKENS[position]), logits[position])
+
+
+def test_layers_that_share_a_cache_take_a_chunk_in_parts(engine, logits, monkeypatch):
+    monkeypatch.setattr(plan, "SUB_CHUNK", CHUNK)
+    monkeypatch.setattr(engine.loaded.chunks, "cut", lambda _: [(128, 128), (128, 128), (44, 128)])
+    close(engine.logits(TOKENS), logits)
 
 
 def test_a_state_that_lacks_the_upper_layers_serves_nobody_else(engine, logits):

@@ -62,7 +62,7 @@ def test_only_an_operation_that_is_new_is_compiled_ahead(folder, monkeypatch):
 
 def test_a_kernel_comes_back_whole(folder, monkeypatch):
     def program():
-        return lower(operation("record_words")(fetch_ahead.__wrapped__.__wrapped__), key, address, record_words=4)
+        return lower(operation("record_words")(fetch_ahead.__wrapped__.__wrapped__), key, address, key, record_words=4)
 
     key, address = np.zeros(1, np.int32), np.zeros((1, 2), np.int32)
     first = program()

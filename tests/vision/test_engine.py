@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from ds4jax import Ds4jaxError
+from ds4jax.memory import plan
 from ds4jax.messages import Request, Token
 from ds4jax.options import DraftOptions
 from ds4jax.runtime import vision
@@ -57,6 +58,12 @@ def run(scheduler, engine, *prompts, **options):
 def test_chunks_may_end_inside_an_image_and_any_source_will_do(engine, tmp_path):
     (tmp_path / "first.png").write_bytes(IMAGES[0])
     close(engine.logits(TOKENS, images=[tmp_path / "first.png", noise(1, 128, 64)]), expected(engine, TOKENS))
+
+
+def test_so_may_sub_chunks(engine, monkeypatch):
+    monkeypatch.setattr(plan, "SUB_CHUNK", 32)
+    monkeypatch.setattr(engine.loaded.chunks, "cut", lambda count: [(count, 96)])
+    close(engine.logits(TOKENS, images=IMAGES), expected(engine, TOKENS))
 
 
 def test_a_session_decodes_straight_after_an_image_and_is_saved_forked_and_rewound(engine, tmp_path, any_loop):
