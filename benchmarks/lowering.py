@@ -23,7 +23,9 @@ import numpy as np
 from benchmarks.synthetic import SHAPES
 from benchmarks.synthetic.layouts import LAYOUTS, Layout, write_hollow
 from converters import ModelFiles, open_model
+from ds4jax.experts.loading import PoolPlan
 from ds4jax.experts.pool import Pool
+from ds4jax.memory.plan import whole_pools
 from ds4jax.models import ARCHITECTURES, DRAFT_HEADS, dspark
 from ds4jax.models.base import Batch, Compute, LayerCache, Model
 from ds4jax.options import SamplingParams
@@ -33,7 +35,7 @@ from ds4jax.runtime.drafters.pacing import PATIENCE, UNTRIED, assumed_costs
 from ds4jax.runtime.mailbox import Mailbox
 from ds4jax.runtime.sampler import start_sampling
 from ds4jax.runtime.weights import FileWeights
-from pallas_kernels.quant import ExpertLayout, QuantMatrix
+from pallas_kernels.quant import QuantMatrix
 
 
 class _Blanks(FileWeights):
@@ -54,13 +56,12 @@ def _lower(function: Callable[..., Any], *operands: Any) -> jax.stages.Lowered:
     return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",))
 
 
-def _pools(files: ModelFiles) -> dict[ExpertLayout, Pool]:
-    pools, experts = {}, files.config["expert_count"]
-    for layout in dict.fromkeys(files.expert_layouts):
-        layers = tuple(layer for layer, own in enumerate(files.expert_layouts) if own == layout)
-        words: Any = jax.ShapeDtypeStruct((len(layers) * experts, layout.record_words), jnp.int32)
-        pools[layout] = Pool(words, (layout,) * len(layers), layers, experts, "gpu")
-    return pools
+def _pools(files: ModelFiles) -> tuple[Pool, ...]:
+    def pool(plan: PoolPlan) -> Pool:
+        words: Any = jax.ShapeDtypeStruct((plan.slots, plan.slot_words), jnp.int32)
+        return Pool(words, plan.layouts, plan.layers, plan.experts, "gpu")
+
+    return tuple(map(pool, whole_pools(files)))
 
 
 def _lower_dspark(files: ModelFiles, module: dspark.Dspark) -> jax.stages.Lowered:
@@ -69,7 +70,7 @@ def _lower_dspark(files: ModelFiles, module: dspark.Dspark) -> jax.stages.Lowere
         return drafter.propose(cache, batch, lambda logits, *_: logits.argmax(1), jnp.zeros(1), module.size)
 
     (layer,), one = programs.flatten([module]), jnp.zeros(1, jnp.int32)
-    drafter = Dspark(layer, tuple(_pools(files).values()), (), 1 + module.size)
+    drafter = Dspark(layer, _pools(files), (), 1 + module.size)
     taps = [jnp.zeros((1, 1, module.config.embed))] * len(files.config["dspark.taps"])
     return _lower(take_step, drafter, drafter.cache_shapes(1, 1), taps, Batch(one[None], one, one))
 
@@ -81,7 +82,7 @@ def _lower_draft(files: ModelFiles, main: Model, compute: Compute, context: int)
     head = jax.eval_shape(lambda main: DRAFT_HEADS[kind](files.config, weights, compute, main), main)
     footprint, one = ARCHITECTURES[kind].footprint(files.config, compute, 1, context), jnp.zeros(1, jnp.int32)
     carry, batch = steps.carry_shapes(footprint.carry, (1, 1)), Batch(one[None], one, one)
-    (pool,) = _pools(files).values()
+    (pool,) = _pools(files)
     return _lower(steps.run_block, head, pool, footprint.state[0], carry, batch, pool.layer(0))
 
 
@@ -101,7 +102,7 @@ def lowered(
 
     run_loop, fixed = (
         functools.partial(decode.run_loop, shape=shape),
-        (*programs.flatten([model]), (*pools.values(),), None),
+        (*programs.flatten([model]), pools, None),
     )
     yield "decode loop", _lower(run_loop, fixed, ((), footprint.state, loop), inputs)
     if draft:
@@ -110,9 +111,10 @@ def lowered(
     kinds = {(layout, jax.tree.structure(block), *jax.tree.leaves(block)): layer for layer, (block, layout) in blocks}
     for size in chunks:
         carry, batch = steps.carry_shapes(footprint.carry, (1, size)), Batch(jnp.zeros((1, size), jnp.int32), one, one)
-        for (layout, *_), layer in kinds.items():
+        for layer in kinds.values():
             cache = steps.cache_of(footprint.state, layer, owners[layer])
-            operands = model.blocks[layer], pools[layout], cache, carry, batch, pools[layout].layer(layer)
+            pool = next(pool for pool in pools if layer in pool.layers)
+            operands = model.blocks[layer], pool, cache, carry, batch, pool.layer(layer)
             yield f"prefill of {size}, layer {layer}", _lower(steps.run_block, *operands)
 
 
