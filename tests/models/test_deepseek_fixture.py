@@ -9,7 +9,11 @@ import ds4jax
 from tests.kernel_cases import ON_GPU
 
 FIXTURE = Path(__file__).parents[3] / "shared" / "fixtures" / "deepseek-v4"
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not FIXTURE.is_dir(), reason="the reference data is absent"),
+    pytest.mark.usefixtures("optimised"),
+]
 
 
 DTYPES = ("float32", "bfloat16") if ON_GPU else ("float32",)  # bfloat16 is a GPU's default, and runs its kernels
