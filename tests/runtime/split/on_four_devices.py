@@ -82,7 +82,7 @@ def shares(whole, spans):
         return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
     model, layers = whole.model, whole.new_state().layers
-    weights = [size((block, pool)) for block, pool in zip(model.blocks, whole.pools, strict=True)]
+    weights = [size((block, pool)) + 4 for block, pool in zip(model.blocks, whole.pools, strict=True)]  # and its number
     weights[0], weights[-1] = weights[0] + size(model.embed), weights[-1] + size(model.head)
     return np.array([[sum(weights[start:stop]), size(layers[start:stop])] for start, stop in spans])
 
