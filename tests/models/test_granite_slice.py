@@ -24,7 +24,7 @@ from tests.kernel_cases import ON_GPU
 
 LAYERS, EXPERTS, ACTIVE, VOCAB = 2, 10, 4, 4096
 TEXT, DECODED = Path(__file__).parents[1] / "reference" / "prose.txt", 64
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 
 def write_slice(output):

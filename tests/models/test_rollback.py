@@ -6,6 +6,7 @@ import ds4jax
 from ds4jax.models.base import MAX_ROLLBACK
 from tests.model_files import write_deepseek
 
+pytestmark = pytest.mark.usefixtures("optimised")
 WIDTH = MAX_ROLLBACK + 1
 
 
