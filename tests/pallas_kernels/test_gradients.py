@@ -129,7 +129,7 @@ def test_a_flash_layers_gradient_lowers_for_cuda_and_keeps_its_kernels(tmp_path)
     def loss(embeddings, model, pools):
         return ds4jax.forward(model, pools, np.zeros((1, 4096), int), embeddings=embeddings).logits.sum()
 
-    operands = jax.ShapeDtypeStruct((1, 4096, 4096), jnp.float32), model, tuple(_pools(files).values())
+    operands = jax.ShapeDtypeStruct((1, 4096, 4096), jnp.float32), model, _pools(files)
     text = jax.jit(jax.grad(loss)).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
 
     assert "mosaic_gpu" in text and "callback" not in text
