@@ -109,8 +109,9 @@ class Layers:
         chunk's sub-chunks in turn, so they are loaded once for all of those.
         """
         parts, after, tapped, spare = sub_chunks(batch), list(caches), {}, dict[int, Carry]()
-        if len(parts) > 1 and (length := int(batch.lengths.max())):  # with none, the programs are being warmed up
-            parts = {first: part for first, part in parts.items() if first < length}
+        if len(parts) > 1:  # a warm-up is all padding, and needs one of each size
+            length, by_size = int(batch.lengths.max()), {part.tokens.shape: first for first, part in parts.items()}
+            parts = {first: parts[first] for first in [x for x in parts if x < length] or by_size.values()}
         compiled = {first: [own.result() for own in self.compile(caches, part)] for first, part in parts.items()}
         loads_ahead = loads_ahead and Prefetcher.has_work(self._pools)
         loading: Any = contextlib.closing(Prefetcher(self._pools, depth)) if loads_ahead else contextlib.nullcontext()

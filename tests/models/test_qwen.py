@@ -19,7 +19,7 @@ from ds4jax.runtime.runner import ModelRunner
 from ds4jax.scheduler.prefix_cache import PrefixCache
 from ds4jax.scheduler.scheduler import Scheduler
 from pallas_kernels.delta.rule import SPAN, delta_rule
-from tests.models.running import answers, read_prompt
+from tests.models.running import answers, batch_of, read_prompt
 from tests.qwen_files import (
     END,
     load_unoptimised,
@@ -94,6 +94,9 @@ def test_a_layer_takes_a_long_chunk_in_parts_whose_rows_were_read_ahead(engine, 
     monkeypatch.setattr(engine.loaded.chunks, "cut", lambda _: [(128, 128), (128, 128), (44, 128)])
     close(engine.logits(TOKENS), want)
     assert reads == [*[(32, False)] * 4, (128, True), (44, True)]
+    reads.clear()
+    engine.loaded.pipeline.stages[0].prefill(tuple(engine.loaded.blank_caches(1)), batch_of([], 0, 128), None, ())
+    assert reads == [(0, False)]  # as in a warm-up
 
 
 def test_a_wrong_forecast_changes_nothing(engine, want):
