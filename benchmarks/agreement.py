@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 import ds4jax
-from ds4jax.models.base import Batch
+from ds4jax.models.base import Batch, places
 from ds4jax.runtime import programs
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.steps import Carry
@@ -66,7 +66,7 @@ def edges(load: Load, args: argparse.Namespace) -> Lines:
         gc.collect()
 
 
-_rows = jax.jit(programs.places, static_argnums=2)
+_rows = jax.jit(places, static_argnums=2)
 
 
 @jax.jit(donate_argnums=0)

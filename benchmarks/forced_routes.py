@@ -30,8 +30,8 @@ class ForcedPool(Pool):
         target, active = table[self.row(layer), chosen], chosen.shape[1]  # type: ignore[index]
         return jnp.where(chosen < 0, -1, jnp.where(target < 0, (-1 - target) * active + jnp.arange(active), target))
 
-    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Array, before: Pool) -> Pool:
-        return super().prefetch(layer, self._redirected(layer, guess), valid, before)
+    def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Array, tally: Array) -> Pool:
+        return super().prefetch(layer, self._redirected(layer, guess), valid, tally)
 
     def run(self, layer: Layer, x: Float[Array, "tokens embed"], chosen: Array, limit: float) -> tuple[Pool, Array]:
         return super().run(layer, x, self._redirected(layer, chosen), limit)

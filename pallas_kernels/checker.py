@@ -23,7 +23,7 @@ from pallas_kernels.rows import Int8Rows
 # As shares of a token's largest value. Two roundings of one result to bfloat16 can be 0.8% apart. The worst that the
 # interpreter shows is 1.3% in bfloat16, for Q4_K experts, and 4e-7 in float32; a card's exp and log add about 2e-5.
 BFLOAT16_TOLERANCE, FLOAT32_TOLERANCE = 0.03, 1e-4
-CPU_TOLERANCE = 0.005  # for the K types, its kernels round inputs to 15 bits
+CPU_TOLERANCE = 0.005  # its kernels round inputs for the K types, and with VNNI for IQ2 and IQ3 too
 IN_FLOAT32 = (
     "route_by_score", "route_by_softmax", "route_by_token", "top_rows", "place", "fetch", "fetch_ahead", "store_rows",
     "locate", "await_answers", "pick_guesses", "submit_job", "collect_job",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ds4jax.models.base import tree_bytes
 from pallas_kernels.matmul import Partial, matmul
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.moe import run_experts
@@ -61,7 +62,7 @@ def random_rows(*shape: int, kv: str) -> Rows:
 
 
 def row_bytes(width: int, kv: str) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row_shapes(width, dtype=kv)))
+    return tree_bytes(row_shapes(width, dtype=kv))
 
 
 def in_parts(*shape: int, splits: int = 4) -> Partial:

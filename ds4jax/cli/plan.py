@@ -115,7 +115,7 @@ def plan(model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
         gpu, extras = device.platform == "gpu", " with a draft head" * bool(draft) + ", with images," * bool(mmproj)
         print(f"{files.architecture}{extras} on {device.device_kind}")
         print(*memory_lines(made, gpu=gpu), sep="\n", flush=True)
-        if draft and made.pool_bytes < made.expert_bytes:
+        if draft and made.can_miss:
             print("Experts are streamed, so expect the drafter not to pay: each draft brings misses of its own.")
         if downloads.pending:
             print(*_download_lines(downloads.missing_bytes()), sep="\n")

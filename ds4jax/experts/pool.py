@@ -143,29 +143,23 @@ class Pool:
 
     @jax.named_scope("prefetch")
     def prefetch(
-        self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Bool[Array, " tokens"], before: "Pool"
+        self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Bool[Array, " tokens"], tally: Array
     ) -> "Pool":
         """Fetches the first absent guesses that RAM has, into places of their own: a wrong one displaces nothing.
 
-        They start when the layer `before` has had its misses, and take about as long as a layer. If the host may evict
-        a record for those misses, even their addresses are read only then. The host is told of the other absent
-        guesses, so that it can start to read one from disk.
+        They start when the layer before has had its misses, which its `tally` shows, and take about as long as a layer.
+        If the host may evict a record for those misses, even their addresses are read only then. The host is told of
+        the other absent guesses, so that it can start to read one from disk.
         """
-        assert self.cache and self.cache.address is not None and self.pager and before.cache
+        assert self.cache and self.cache.address is not None and self.pager
         if self._waves(guess) > 1:
             return self
         size, sharing = min(guess.size, MAX_GUESSES, max(1, GUESSED_BYTES // self.slot_bytes)), self.cache.sharing
         most = jnp.int32(size) * (sharing.terms[0] >= MIN_PREFETCH_SHARE if sharing else 1)
-        after = self.cache.address if self.pager.complete else before.cache.tally
-        operands = (
-            self.directory.slots,
-            self.row(layer),
-            Guess(guess, valid, most),
-            self.cache.address,
-            after,
-        )
+        after = self.cache.address if self.pager.complete else tally
+        operands = self.directory.slots, self.row(layer), Guess(guess, valid, most), self.cache.address, after
         slots, keys, sources = pick_guesses(*operands, size=size, hints=not self.pager.complete, backend=self.backend)
-        landed = fetch_ahead(keys, sources, before.cache.tally, record_words=self.words.shape[1], backend=self.backend)
+        landed = fetch_ahead(keys, sources, tally, record_words=self.words.shape[1], backend=self.backend)
         return dataclasses.replace(self.with_directory(self.directory._replace(slots=slots)), landed=landed)
 
     def _locate(self, moves: Int32[Array, "moves 2"], after: Array, **manner: bool) -> Int32[Array, "moves 2"]:

@@ -87,6 +87,11 @@ class Plan:
     def expert_bytes(self) -> int:
         return sum(pool.expert_bytes for pool in self.pools)
 
+    @functools.cached_property
+    def can_miss(self) -> bool:
+        """A `streaming` plan's pools may still have room for every expert."""
+        return self.pool_bytes < self.expert_bytes
+
     @property
     def draft_pool_bytes(self) -> int:
         return sum(pool.slots * pool.slot_bytes for pool in self.draft_pools)

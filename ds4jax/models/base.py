@@ -60,6 +60,16 @@ class Weights(Protocol):
         """A matrix that is not loaded."""
 
 
+def places[Tree](tree: Tree, first: Int32[Array, ""] | int, count: int) -> Tree:
+    """So many tokens of each `[batch, tokens, ...]` leaf. Past the end, the last is repeated."""
+    return jax.tree.map(lambda x: jnp.take(x, first + jnp.arange(count), axis=1, mode="clip"), tree)
+
+
+def tree_bytes(tree: Any) -> int:
+    """Of arrays, or of `jax.ShapeDtypeStruct`."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 class Embeddings(NamedTuple):
     """They stand in for the embedding table's rows where `given` holds, as an image's do."""
 
@@ -115,15 +125,13 @@ class Batch(NamedTuple):
 
     def part(self, first: Int32[Array, ""] | int, size: int) -> "Batch":
         """For the layers, so with no embeddings. Past the end it is padding."""
-
-        def cut(x: Array, size: int) -> Array:
-            return jnp.take(x, first + jnp.arange(size), axis=1, mode="clip")
-
-        part = Batch(cut(self.tokens, size), self.starts + first, (self.lengths - first).clip(0, size), self.slots)
+        tokens = places(self.tokens, first, size)
+        part = Batch(tokens, self.starts + first, (self.lengths - first).clip(0, size), self.slots)
         if self.earlier_rope_positions is None:
             return part
         earlier = self.earlier_rope_positions.shape[1]
-        known = cut(self.rope_history(earlier), earlier + size)  # type: ignore[arg-type]
+        known = places(self.rope_history(earlier), first, earlier + size)
+        assert known is not None
         return part._replace(rope_positions=known[:, earlier:], earlier_rope_positions=known[:, :earlier])
 
 
@@ -166,11 +174,11 @@ class Footprint(NamedTuple):
 
     @property
     def state_bytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.state))
+        return tree_bytes(self.state)
 
     @property
     def carry_bytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.carry))
+        return tree_bytes(self.carry)
 
     def holding(self, size_bytes: int) -> "Footprint":
         """With so much more for each token of a chunk."""

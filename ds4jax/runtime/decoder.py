@@ -111,13 +111,9 @@ class Decoder:
         batches = sorted({1, self._largest})
         return list(dict.fromkeys(self._program(batch, wide) for batch in batches for wide in (False, True)))
 
-    @functools.cached_property
-    def _streaming(self) -> bool:
-        return self._model.plan.pool_bytes < self._model.plan.expert_bytes
-
     def _program(self, batch: int, wide: bool) -> Program:
         size = min(self._size, MAX_MASKS // batch)
-        costs = assumed_costs(self._model.device.platform, streaming=self._streaming)
+        costs = assumed_costs(self._model.device.platform, streaming=self._model.plan.can_miss)
         return Program(batch, Shape(size if wide else 1, size, PATIENCE if self.on_device else 1, costs))
 
     def _new(self, work: Start) -> Sequences:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int32
 from ds4jax.experts.pool import Layer, Pool
 from ds4jax.experts.prefetcher import Prefetcher
 from ds4jax.memory import plan
-from ds4jax.models.base import Batch, LayerCache, Model, Routes
+from ds4jax.models.base import Batch, LayerCache, Model, Routes, places
 from ds4jax.runtime import programs, steps
 from ds4jax.runtime.faults import raise_first_fault
 from ds4jax.runtime.steps import Caches, Carry, Tap
@@ -29,7 +29,7 @@ def shapes_of(*trees: Any) -> Any:
 
 _part = jax.jit(Batch.part, static_argnums=2)
 # It reuses the last part's memory, if that has the size. New ones would leave no gap for a layer's scratch.
-_take = jax.jit(lambda _, *where: programs.places(*where), donate_argnums=0, static_argnums=3, keep_unused=True)
+_take = jax.jit(lambda _, *where: places(*where), donate_argnums=0, static_argnums=3, keep_unused=True)
 
 
 @jax.jit(donate_argnums=0)

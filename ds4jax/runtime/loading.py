@@ -156,7 +156,7 @@ def _load_stage(
         device,
         carry=footprint.carry,
         long_chunk=plan.long_chunk,
-        prefetch=options.prefetch and plan.pool_bytes < plan.expert_bytes,
+        prefetch=options.prefetch and plan.can_miss,
         check=options.check,
         tables=weights.tables,
     )

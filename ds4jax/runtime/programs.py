@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ds4jax.models.base import Batch, Model
+from ds4jax.models.base import Batch, Model, places
 from ds4jax.runtime import steps
 from ds4jax.runtime.steps import Caches, Carry, Pools
 from pallas_kernels import exports
@@ -120,11 +120,6 @@ class FlatModel:
     def take_values(self, other: "FlatModel") -> None:
         for own, new in zip(self.parts, other.parts, strict=True):
             own.leaves[:] = new.leaves
-
-
-def places(carry: Carry, first: Array | int, count: int) -> Carry:
-    """Past the end, the last is repeated."""
-    return jax.tree.map(lambda x: jnp.take(x, first + jnp.arange(count), axis=1, mode="clip"), carry)
 
 
 embed = program(lambda embedder, batch: embedder(batch))

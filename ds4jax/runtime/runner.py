@@ -13,7 +13,7 @@ from jaxtyping import Array, Float32
 
 from ds4jax.memory.pages import PAGE_TOKENS, Pages, blank_cache
 from ds4jax.messages import Image
-from ds4jax.models.base import Batch, LayerCache
+from ds4jax.models.base import Batch, LayerCache, places
 from ds4jax.options import DraftOptions
 from ds4jax.runtime import programs, revisions
 from ds4jax.runtime.decoder import Decoder
@@ -38,7 +38,7 @@ def _observe(drafter: Drafter, cache: LayerCache, taps: list[Carry], batch: Batc
     size = min(PIECE, batch.tokens.shape[1])
 
     def show(index: Array, cache: LayerCache) -> LayerCache:
-        return drafter.observe(cache, programs.places(taps, index * size, size), batch.part(index * size, size))
+        return drafter.observe(cache, places(taps, index * size, size), batch.part(index * size, size))
 
     return lax.fori_loop(0, -(-batch.lengths.max() // size), show, cache)
 

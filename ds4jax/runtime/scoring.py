@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from ds4jax.messages import MAX_TOP_LOGPROBS
+from ds4jax.models.base import places
 from ds4jax.runtime import programs
 from ds4jax.runtime.loading import LoadedModel
 from ds4jax.runtime.sampler import Logprobs, logprobs_of
@@ -16,7 +17,7 @@ from ds4jax.runtime.steps import Carry
 ROWS = 32
 _RECORD = np.dtype([("chosen", "f4"), ("top_tokens", "i4", MAX_TOP_LOGPROBS), ("top", "f4", MAX_TOP_LOGPROBS)])
 
-_window = jax.jit(lambda carry, first: programs.places(carry, first, ROWS))
+_window = jax.jit(lambda carry, first: places(carry, first, ROWS))
 _logprobs = programs.program(lambda logits, targets: jax.vmap(logprobs_of)(logits[0], targets))
 
 

@@ -76,10 +76,10 @@ def run_block(
     return pool if pool.cache else None, cache, carry, given[0]
 
 
-def _prefetch(block: Any, pool: Pool, x: Array, batch: Batch, layer: Layer, before: Pool) -> Pool:
+def _prefetch(block: Any, pool: Pool, x: Array, batch: Batch, layer: Layer, tally: Array) -> Pool:
     """A layer's router, given the input of the one before, is a fair guess; and exact where routes go by token."""
     guess = jax.lax.collapse(block.route(x, batch.tokens).experts, 0, 2)
-    return pool.prefetch(layer, guess, batch.valid.ravel(), before)
+    return pool.prefetch(layer, guess, batch.valid.ravel(), tally)
 
 
 def _end_part(x: Array) -> Array:
@@ -110,7 +110,8 @@ def run_model(
     for place, (block, (layer, index, owner)) in enumerate(zip(model.blocks, layers_of(model, pools), strict=True)):
         pool = new_pools[index]
         if prefetch and x is not None and not pool.calls_back:
-            pool = guess(block, pool, x, batch, pool.layer(layer), before)
+            assert before and before.cache
+            pool = guess(block, pool, x, batch, pool.layer(layer), before.cache.tally)
         changed, cache, carry, x = run(block, pool, cache_of(new_caches, place, owner), carry, batch, pool.layer(layer))
         put_cache(new_caches, place, owner, cache)
         new_pools[index] = before = changed or pool

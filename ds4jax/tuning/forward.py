@@ -17,7 +17,7 @@ from converters import Ds4jaxError
 from ds4jax.checks import one_of, token_ids
 from ds4jax.experts.mixture import mix_experts
 from ds4jax.experts.pool import Layer, Pool
-from ds4jax.models.base import Batch, Embeddings, LayerCache, Model, Routes, checked_model
+from ds4jax.models.base import Batch, Embeddings, LayerCache, Model, Routes, checked_model, tree_bytes
 from ds4jax.runtime.steps import Carry, Pools, cache_of, layers_of, put_cache
 
 CAPTURES = "hidden", "routes"
@@ -121,7 +121,7 @@ def run_blocks(
     _keep(model.embed, sown)
     places, blocks = layers_of(model, pools), list(model.blocks)
     caches, captured = [LayerCache((), ())] * len(blocks), list[Any]()
-    size = group_size(len(blocks), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(carry)))
+    size = group_size(len(blocks), tree_bytes(carry))
     for first in range(0, len(blocks), size):
         group = tuple(places[first : first + size])
         caches[first : first + size] = jax.tree.map(jnp.zeros_like, shapes[first : first + size])

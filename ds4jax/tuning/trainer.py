@@ -71,7 +71,7 @@ def training_bytes(files: ModelFiles, tokens: int, options: TuneOptions) -> int:
     """An estimate of the device memory that a pass of so many tokens takes, beside the weights and the pools."""
     rows, layers = max(1, min(options.batch, tokens // LEAST_WIDTH)), len(files.expert_layouts)
     footprint = footprint_of(files, Compute("reference", "float32"), rows, tokens // rows)
-    carry = tokens * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(footprint.carry))
+    carry = tokens * footprint.carry_bytes
     group, shapes = group_size(layers, carry), matrix_shapes_in(files)
     kept = (math.ceil(layers / group) + group) * carry + layers * 4 * tokens * files.config["embedding_length"]
     passing = min(PASSING_BYTES, files.config["expert_count"] * files.expert_layouts[0].record_bytes)
