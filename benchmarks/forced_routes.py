@@ -27,7 +27,7 @@ class ForcedPool(Pool):
         """Each of a token's choices has its own expert in a hot group, so that no two of them meet there."""
         # XLA would fuse two look-ups in one table, and a guess would then wait for a later choice.
         table, chosen = lax.optimization_barrier((self.table, chosen))
-        target, active = table[self.row(layer), chosen], chosen.shape[1]  # type: ignore[index]
+        target, active = table[layer.row, chosen], chosen.shape[1]  # type: ignore[index]
         return jnp.where(chosen < 0, -1, jnp.where(target < 0, (-1 - target) * active + jnp.arange(active), target))
 
     def prefetch(self, layer: Layer, guess: Int32[Array, "tokens active"], valid: Array, tally: Array) -> Pool:

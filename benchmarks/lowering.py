@@ -92,13 +92,14 @@ def lowered(
     """The decode loop, a draft, and each kind of layer's prefill. A kernel that cannot be built is an error."""
     architecture, keys, device = ARCHITECTURES[files.architecture], files.config, jax.devices()[0]
     compute = Compute("gpu", jnp.dtype("bfloat16"))
-    model = jax.eval_shape(lambda: architecture(keys, _Blanks(files, device, lambda _: None), compute))
+    model = jax.eval_shape(lambda: architecture(keys, _Blanks(files, device, lambda _: None, backend="gpu"), compute))
     pools, one = _pools(files), jnp.zeros(1, jnp.int32)
     footprint = architecture.footprint(keys, compute, 1, context)
     model.owners, owners = footprint.owners, footprint.owners or range(len(model.blocks))
     loop = decode.Loop(_sequences(keys["vocab_size"]), LayerCache((), ()))
     shape = decode.Shape(1, 1, PATIENCE, assumed_costs("gpu", streaming=False))
-    inputs = decode.Members(None, one == 0), Mailbox(keys["vocab_size"], device, "gpu").line()
+    tables = np.zeros((len(model.blocks), 2), np.int32) if files.tables else None  # no layer has more than one
+    inputs = decode.Members(None, one == 0), Mailbox(keys["vocab_size"], device, "gpu").line(), tables
 
     run_loop, fixed = (
         functools.partial(decode.run_loop, shape=shape),

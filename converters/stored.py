@@ -96,7 +96,11 @@ class StoredTensor:
     def read_rows(self, first: int, out: Int32[np.ndarray, "rows words"]) -> None:
         """Fills `out` with packed rows from row `first` on, counted through all leading axes."""
         if self.rotary_width is None:
-            return self._read_in_file_order(first, out)
+            rows = moves.Stored(self.format, self.shape[-1], self.offset_bytes + first * self.row_bytes, out)
+            read = functools.partial(moves.read_packed, [rows])
+            if self.half is not None or not (moves.pays(out.nbytes) and self.file.read_by(read)):
+                self._read_in_file_order(first, out)
+            return
         whole = np.empty((self.shape[0], out.shape[1]), np.int32)
         self._read_in_file_order(0, whole)
         order = np.arange(len(whole)).reshape(-1, 2, self.rotary_width // 2).swapaxes(1, 2).reshape(-1)

@@ -7,36 +7,20 @@ from functools import partial, wraps
 from typing import Any
 
 import jax
-from jax import Array
 from jax.extend.backend import get_default_device
 
-from pallas_kernels import Kernels, exports, fallback, turned_off
+from pallas_kernels import Kernels, binaries, fallback, turned_off
 from pallas_kernels.simt.launch import interpreting
 
 checking = jax.make_user_context(None)  # a `Checker`, which is given each operation that is traced meanwhile
 
 
 def lowering_for(device: jax.Device) -> contextlib.AbstractContextManager[Any]:
-    """Mosaic lowers for the default device, and jaxlib keeps one compiled kernel for each lowered one, whatever the
-    card. So a card of another generation needs traces of its own, which a default device of its own gives it.
+    """Kernels are made for the default device. A card of another generation needs traces of its own, which a default
+    device of its own gives it.
     """
     generations = {getattr(card, "compute_capability", None) for card in (device, get_default_device())}
     return jax.default_device(device) if len(generations) > 1 else contextlib.nullcontext()
-
-
-def _lowered_once(function: Callable[..., Any], operands: Any, options: dict[str, Any]) -> Any:
-    """JAX lowers a kernel anew for each program, and to different bytes, so that it is compiled anew as well. An
-    exported function is lowered already.
-    """
-    leaves, tree = jax.tree.flatten(operands)
-
-    def of_leaves(*leaves: Array) -> Any:
-        args, named = jax.tree.unflatten(tree, leaves)
-        return function(*args, **named, **options)
-
-    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
-    exported, out_tree = exports.lowered(of_leaves, shapes, function.__name__, (function.__module__, tree, options))
-    return jax.tree.unflatten(out_tree, exported.call(*leaves))
 
 
 def operation[Function: Callable[..., Any]](*static: str) -> Callable[[Function], Function]:
@@ -52,7 +36,7 @@ def operation[Function: Callable[..., Any]](*static: str) -> Callable[[Function]
         def run(args: Any, named: dict[str, Any], options: dict[str, Any]) -> Any:
             if options["backend"] != "gpu" or interpreting.value:
                 return function(*args, **named, **options)
-            return _lowered_once(function, (args, named), options)
+            return binaries.call(function, args, named, options)
 
         @wraps(function)
         def traced(*args: Any, **named: Any) -> Any:

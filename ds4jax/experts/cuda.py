@@ -13,7 +13,11 @@ _INTEGRATED = 18  # among a device's attributes
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    """Changing the context takes less time than getting the interpreter's lock back, so those calls keep it."""
+    driver, locked = ctypes.CDLL("libcuda.so.1"), ctypes.PyDLL("libcuda.so.1")
+    for name in "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2":
+        setattr(driver, name, locked[name])
+    return driver
 
 
 def call(name: str, *args: Any) -> None:

@@ -1,7 +1,6 @@
 """Expert records in RAM, read from disk in parallel."""
 
 import collections
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,10 +12,12 @@ from converters import ModelFiles
 from ds4jax.experts.link import Link, allocate
 from ds4jax.experts.slots import Key, Slots
 from pallas_kernels.cpu import moves
+from pallas_kernels.host import threads
 from pallas_kernels.paging.directory import stride_words
 
-READERS = min(16, 4 * (os.cpu_count() or 1))
+READERS = min(16, 4 * threads())
 READS_IN_FLIGHT = 2 * READERS  # and so the staging slots, for records that are not kept
+CACHED_READERS = 6  # through the file cache. More only wait for each other, and for the interpreter
 PIN_STEP = 32  # slots
 GUESS_SLOTS, GUESS_SHARE = 4, 0.25  # set aside for reading ahead: at most so many, and that share of all
 
@@ -43,7 +44,7 @@ class HostCache:
         self._files, self.record_words, self.link, self._direct = files, record_words, link, direct
         self._slots, self._lock = Slots(slots, half_life), threading.Lock()
         self.memory = allocate(slots + READS_IN_FLIGHT, stride_words(record_words))
-        self._readers = ThreadPoolExecutor(READERS, "ds4jax-read")
+        self._readers = ThreadPoolExecutor(READERS if direct else min(READERS, CACHED_READERS), "ds4jax-read")
         self.publish: Publish = lambda key, slot: None
         self._pinned = np.zeros(slots, bool)
         self._guessed: dict[Key, tuple[int, Future[None]]] = {}  # with their slots, oldest first

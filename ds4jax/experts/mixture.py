@@ -31,7 +31,7 @@ def _where(slots: Chosen, new: Any, old: Any) -> Any:
 
 def _each_pair(pool: Pool, layer: Layer, chosen: Chosen, compute: Compute) -> Any:
     """0 where the choice is −1, and NaN where an expert could not be read."""
-    row = pool.row(layer)
+    row = layer.row
     held = pool.directory.slots[row, chosen] if pool.cache else row * pool.experts + chosen
     held = jnp.where(chosen >= 0, held, -1)
     out = compute(pool.words, held)

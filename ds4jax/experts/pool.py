@@ -41,9 +41,9 @@ Keys = Int[np.ndarray, "count 2"]  # layer, expert
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """Its number is data, so that the layers of one layout can share a program."""
+    """Its place among its pool's is data, so that the layers of one layout can share a program."""
 
-    number: Int32[Array, ""]
+    row: Int32[Array, ""]
     layout: ExpertLayout = dataclasses.field(metadata={"static": True})
 
 
@@ -81,7 +81,7 @@ class Pool:
         return 4 * self.words.shape[1]
 
     def layer(self, number: int) -> Layer:
-        return Layer(np.int32(number), self.layouts[self.layers.index(number)])  # type: ignore[arg-type]
+        return Layer(np.int32(row := self.layers.index(number)), self.layouts[row])  # type: ignore[arg-type]
 
     @property
     def on_gpu(self) -> bool:
@@ -116,9 +116,6 @@ class Pool:
         except jax.errors.JaxRuntimeError:
             return True
         return False
-
-    def row(self, layer: Layer) -> Int32[Array, ""]:
-        return (jnp.array(self.layers) < layer.number).sum()
 
     def _waves(self, chosen: Int32[Array, "tokens active"]) -> int:
         """A pool too small for a layer's choices takes them in several."""
@@ -157,7 +154,7 @@ class Pool:
         size, sharing = min(guess.size, MAX_GUESSES, max(1, GUESSED_BYTES // self.slot_bytes)), self.cache.sharing
         most = jnp.int32(size) * (sharing.terms[0] >= MIN_PREFETCH_SHARE if sharing else 1)
         after = self.cache.address if self.pager.complete else tally
-        operands = self.directory.slots, self.row(layer), Guess(guess, valid, most), self.cache.address, after
+        operands = self.directory.slots, layer.row, Guess(guess, valid, most), self.cache.address, after
         slots, keys, sources = pick_guesses(*operands, size=size, hints=not self.pager.complete, backend=self.backend)
         landed = fetch_ahead(keys, sources, tally, record_words=self.words.shape[1], backend=self.backend)
         return dataclasses.replace(self.with_directory(self.directory._replace(slots=slots)), landed=landed)
@@ -243,14 +240,14 @@ class Pool:
         An expert that could not be read or computed gives NaN.
         """
 
-        def compute(words: Array, slots: Array) -> Array:
+        def compute(words: Array, slots: Array, *first: Array) -> Array:
             return run_experts(
-                x, words, slots, layout=layer.layout, limit=limit, experts=self.experts, backend=self.backend
+                x, words, slots, *first, layout=layer.layout, limit=limit, experts=self.experts, backend=self.backend
             )
 
-        row = self.row(layer)
+        row = layer.row
         if self.cache is None:
-            return self, compute(self.words, jnp.where(chosen >= 0, row * self.experts + chosen, -1))
+            return self, compute(self.words, chosen, row * self.experts)
 
         def wave(_: Array | int, carry: tuple[Pool, Array, Array]) -> tuple[Pool, Array, Array]:
             pool, waiting, out = carry

@@ -1,18 +1,17 @@
 """The device to run on, and the memory that it and the host have free."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import psutil
 
 from converters import Ds4jaxError
 from ds4jax.experts import cuda
 from ds4jax.folders import cache_folder, trim
+from pallas_kernels.host import cores as cores
+from pallas_kernels.host import free_host_bytes as free_host_bytes
 
 MIB = 2**20
 PROGRAM_CACHE_BYTES = 4096 * MIB
@@ -20,12 +19,6 @@ PROGRAM_CACHE_BYTES = 4096 * MIB
 CONTEXT_BYTES, LATER_BYTES = 544 * MIB, 416 * MIB
 LEFT_TO_HOST_BYTES = 8192 * MIB  # where the two share their memory: for the process, its caches and the system
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
-
-# A container's limit, its use and its statistics, and how the names of its file cache's begin: cgroup v2, then v1.
-_CGROUPS = [
-    ("memory.max", "memory.current", "memory.stat", ""),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
-]
 
 
 class GpuLimits(NamedTuple):
@@ -76,38 +69,6 @@ def find_device(kind: str, limits: GpuLimits, cards: int | None = 1) -> jax.Devi
 
 def is_local(device: jax.Device) -> bool:
     return device.process_index == device.client.process_index()
-
-
-def _cgroup_folders(root: Path, membership: Path) -> Iterator[Path]:
-    """A limit may be set on this process's own group, as systemd and batch schedulers do, or on any above it."""
-    yield root
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            if line.startswith("0::/"):
-                own = Path(line.removeprefix("0::/"))
-                yield from (root / folder for folder in (own, *own.parents[:-1]))
-
-
-def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    free = psutil.virtual_memory().available
-    for folder in _cgroup_folders(cgroup, membership):
-        for limit, used, statistics, prefix in _CGROUPS:
-            with contextlib.suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
-                counts = dict(line.split() for line in (folder / statistics).read_text().splitlines())
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                free = min(free, room + sum(int(counts[prefix + key]) for key in ("active_file", "inactive_file")))
-    return free
-
-
-def cores(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """How many this process can keep busy. A core's second thread is not counted: the two share its vector units."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    for folder in _cgroup_folders(cgroup, membership):
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
-            quota, period = map(int, (folder / "cpu.max").read_text().split())
-            count = min(count, math.ceil(quota / period))
-    return count
 
 
 def free_device_bytes(device: jax.Device, limits: GpuLimits) -> int:

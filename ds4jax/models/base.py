@@ -33,13 +33,24 @@ type Keys = Int32[np.ndarray, "some key"]
 type RowsOf = Callable[[Keys], Int64[np.ndarray, "some count"]]
 
 
+class TableLine(NamedTuple):
+    """Lets a step of the decode loop ask for rows with no callback, once from each table."""
+
+    addresses: Int32[Array, "tables 2"]  # of their mailboxes
+    step: Int32[Array, ""]
+
+
 class Table(Protocol):
     """A matrix that stays on disk."""
 
     def look_up(
-        self, keys: Int32[Array, "*tokens key"], rows_of: RowsOf, *, count: int
-    ) -> Float32[Array, "*tokens count width"]:
-        """The rows that `rows_of` gives for each key, on the host. Nothing is read for a key that starts with −1."""
+        self, keys: Int32[Array, "*tokens key"], rows_of: RowsOf, *, count: int,
+        line: TableLine | None = None, after: Array | None = None,
+    ) -> Float32[Array, "*tokens count width"]:  # fmt: skip
+        """The rows that `rows_of` gives for each key, on the host. Nothing is read for a key that starts with −1.
+
+        With a `line`, the device waits for them only once it has computed `after`.
+        """
 
     def prefetch(self, keys: Keys, rows_of: RowsOf, after: int) -> None:
         """These will be looked up `after` so many others. A wrong forecast only costs time."""
@@ -91,6 +102,7 @@ class Batch(NamedTuple):
     embeddings: Embeddings | None = None
     # Those of the tokens just before, back to the start of the unfinished block. None counts back by one, as in text.
     earlier_rope_positions: Int32[Array, "batch earlier 3"] | None = None
+    table_line: TableLine | None = None
 
     @property
     def rows(self) -> Int32[Array, " batch"]:

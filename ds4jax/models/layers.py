@@ -204,12 +204,19 @@ class MergedLinear(nnx.Module):
     def __init__(self, *layers: Linear) -> None:
         self.layers, self.compute = nnx.List(layers), layers[0].compute
 
-    def __call__(self, x: Float[Array, "*tokens inputs"], *, layers: int | None = None) -> list[Projected]:
-        """An output for each name, in order; with `layers`, only for those of the first so many."""
+    def __call__(
+        self, x: Float[Array, "*tokens inputs"], *, layers: int | None = None, apart: bool = False
+    ) -> list[Projected]:
+        """An output for each name, in order; with `layers`, only for those of the first so many.
+
+        Launched `apart`, the larger can go on while what needs only the smaller runs.
+        """
         x, chosen, backend = x.astype(self.compute.dtype), list(self.layers)[:layers], self.compute.backend
         every = [projection for layer in chosen if isinstance(layer, Linear) for projection in layer.projections()]
         # Apart, products are lowered once for each format, and not for each mix of formats.
-        launches = [every] if x.size <= MAX_TOKENS * x.shape[-1] else [[projection] for projection in every]
+        launches = (
+            [every] if x.size <= MAX_TOKENS * x.shape[-1] and not apart else [[projection] for projection in every]
+        )
         products = (product for launch in launches for product in project(x, launch, backend=backend))
 
         def outputs(layer: Linear | nnx.LoRA) -> list[Partial]:

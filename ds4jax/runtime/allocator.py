@@ -7,12 +7,15 @@ lost: `Replay.moves` counts such calls for `/metrics`, and `doctor` tries `holds
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from ds4jax.runtime.programs import start_compiling
+from pallas_kernels.binaries import launching
+from pallas_kernels.binaries.overlap import overlapping
 
 MAX_FENCED_BYTES, MAX_TRIES = 32 << 20, 24
 
@@ -54,6 +57,13 @@ def holds_its_place(device: jax.Device) -> bool:
     return bool(fences) and allocate().unsafe_buffer_pointer() == address
 
 
+def _compile(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    compiled = lowered.compile()
+    if launching.works():
+        launching.allow_overlap(compiled.as_text() or "")
+    return compiled
+
+
 class _Buffers(NamedTuple):
     inputs: Any
     outputs: Any
@@ -63,23 +73,26 @@ class _Buffers(NamedTuple):
 class Replay:
     """For `function(fixed, carried, inputs) -> (carried, outputs)`, at one shape. `carried` is donated."""
 
-    def __init__(
-        self, function: Callable[..., Any], example: tuple[Any, Any, Any], options: dict[str, Any], compilers: Executor
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], example: tuple[Any, Any, Any], options: dict[str, Any]) -> None:
         """Starts compiling."""
-        function = jax.jit(function)  # so that it is traced once
+
+        @jax.jit  # so that it is traced once
+        def step(*operands: Any) -> Any:
+            with overlapping(True):
+                return function(*operands)
+
         example = *example[:2], _copy(example[2])
-        self._sharding, self._outputs = jax.tree.leaves(example)[0].sharding, function.trace(*example).out_info[1]
+        self._sharding, self._outputs = jax.tree.leaves(example)[0].sharding, step.trace(*example).out_info[1]
 
         def replayed(fixed: Any, carried: Any, inputs: Any, _outputs: Any) -> Any:
-            return _strong(function(fixed, carried, inputs))
+            return _strong(step(fixed, carried, inputs))
 
         # Calls go through `jit`, which finds the program. If that has a callback, a `Compiled` would check every
         # argument in Python, for 25 µs each.
         self._run = jax.jit(
             replayed, in_shardings=self._sharding, donate_argnums=(1, 3), keep_unused=True, compiler_options=options
         )
-        self._program = compilers.submit(self._run.lower(*example, self._new_outputs()).compile)
+        self._program = start_compiling(functools.partial(_compile, self._run.lower(*example, self._new_outputs())))
         self._buffers: _Buffers | None = None  # None after a call that did not return
         self._fences: list[jax.Array] = []
         self._on_gpu, self._address, self.moves = next(iter(self._sharding.device_set)).platform == "gpu", 0, 0

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from ds4jax.models.base import Batch, LayerCache
+from ds4jax.models.base import Batch, LayerCache, TableLine
 from ds4jax.runtime import steps
 from ds4jax.runtime.drafters.base import Drafter
 from ds4jax.runtime.drafters.pacing import PATIENCE, PROBE_PERIOD, Costs, Pacing
@@ -195,22 +195,23 @@ def conclude(
 def run_loop(
     fixed: tuple[Any, steps.Pools, Drafter | None],
     carried: tuple[steps.Pools, steps.Caches, Loop],
-    inputs: tuple[Members, Any],
+    inputs: tuple[Members, Any, Int32[Array, "tables 2"] | None],
     *,
     shape: Shape,
     **manner: Any,
 ) -> tuple[tuple[steps.Pools, steps.Caches, Loop], Int32[Array, ""]]:
     """Takes a step, and more until every sequence has halted, the host says so, or the other width is wanted.
 
-    The last input is a `Line` or a `FeederLine`. `manner` is `run_model`'s.
+    The second input is a `Line` or a `FeederLine`, and the third a `TableLine`'s addresses. `manner` is `run_model`'s.
     """
-    (flat, resident, drafter), (changing, caches, whole), (members, line) = fixed, carried, inputs
+    (flat, resident, drafter), (changing, caches, whole), (members, line, tables) = fixed, carried, inputs
     model, manner["taps"] = flat.module, drafter.taps if drafter else ()
 
     def take_step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, number, changing, caches, loop = state
         batch = next_batch(loop.sequences, members, shape.width)
-        carry, taps, pools, caches = steps.run_model(model, changing or resident, caches, batch, **manner)
+        asking = batch if tables is None else batch._replace(table_line=TableLine(tables, number))
+        carry, taps, pools, caches = steps.run_model(model, changing or resident, caches, asking, **manner)
         logits = model.head(carry)
         masks, in_time, limit = line.receive(number, (loop.sequences.masked & (batch.lengths > 0)).any(), logits)
         loop, step = conclude(drafter, loop, batch, logits, taps, masks, in_time, shape)

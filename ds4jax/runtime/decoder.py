@@ -34,10 +34,11 @@ from ds4jax.runtime.sampler import Logprobs, skip_draws, start_sampling
 from ds4jax.runtime.stage import Call, Stage
 from ds4jax.runtime.work import Decode, Start
 from pallas_kernels.mailbox.layout import MAX_MASKS
+from pallas_kernels.simt.remote import address_of
 
 GREEDY = SamplingParams(temperature=0)
 # A step that looks rows up on the host needs the interpreter for so long after the report of the step before it.
-LOOK_UP_SECONDS = 0.0012
+LOOK_UP_SECONDS = 0.0004
 
 
 class Decoded(NamedTuple):
@@ -166,9 +167,10 @@ class Decoder:
         return Group(program, Members(*members), {slot: order.index(slot) for slot in slots})
 
     def _call(self, caches: list[LayerCache], group: Group) -> Call:
-        inputs = group.members, self._mailbox.line(silent=not group.rows)
+        tables = [address_of(table.mailbox[0]) for table in self._stage.tables] if self._stage else []
+        inputs = group.members, self._mailbox.line(silent=not group.rows), np.stack(tables) if tables else None
         loop = Loop(self._sequences, caches[-1], tuple(self._pools.pools))
-        return Call(decode.run_loop, {"shape": group.program.shape}, inputs, self._drafter, loop)
+        return Call(decode.run_loop, {"shape": group.program.shape}, inputs, self._drafter, loop, bool(tables))
 
     def _run(self, caches: list[LayerCache], call: Call) -> None:
         assert self._stage
@@ -252,7 +254,7 @@ class Decoder:
                 Start(0, [token] * (position + 1), [], self._model.plan.context, GREEDY, masked=True, images=images)
             )
             options, feeder = {"shape": self._program(1, False).shape, "in_parts": True}, Feeder(self._stage)
-            inputs, loop = (self._group([0]).members, feeder.line), Loop(self._sequences, caches[-1])
+            inputs, loop = (self._group([0]).members, feeder.line, None), Loop(self._sequences, caches[-1])
             launch = self._launcher.submit(self._run, caches, Call(decode.run_loop, options, inputs, None, loop))
             self._launch, self._feeder = launch, feeder
             launch.add_done_callback(lambda _, own=feeder: own.logits.put(None))  # type: ignore[misc]

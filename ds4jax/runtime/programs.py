@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import gc
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxtyping import Array
 from ds4jax.models.base import Batch, Model, places
 from ds4jax.runtime import steps
 from ds4jax.runtime.steps import Caches, Carry, Pools
-from pallas_kernels import exports
+from pallas_kernels import binaries, host
 
 # The few products left to XLA suit cuBLAS's defaults. Tuning them would take most of the compile time.
 OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -34,25 +34,19 @@ OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launch
 TRACING_GC_THRESHOLD = 100_000
 
 program = functools.partial(jax.jit, compiler_options=OPTIONS)
-compilers = ThreadPoolExecutor(min(12, os.cpu_count() or 1), "ds4jax-compile")
+_compilers = ThreadPoolExecutor(min(12, host.threads()), "ds4jax-compile")
+_compiling: set[Future[Any]] = set()
 
 
-@contextlib.contextmanager
-def compiling_kernels(device: jax.Device) -> Iterator[None]:
-    """Compiles each new kernel alone, as soon as it has been traced. XLA compiles a program's kernels one after the
-    other, but not those that the process has compiled already.
-    """
+def start_compiling(compile: Callable[[], jax.stages.Compiled]) -> Future[jax.stages.Compiled]:
+    _compiling.add(future := _compilers.submit(compile))
+    future.add_done_callback(_compiling.discard)
+    return future
 
-    def compile(function: jax.export.Exported) -> None:
-        place = jax.sharding.SingleDeviceSharding(device)
-        operands = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place) for x in function.in_avals)
-        jax.jit(function.call).lower(*operands).compile(STEPPING)
 
-    earlier = exports.on_new.set(lambda function: compilers.submit(compile, function))
-    try:
-        yield
-    finally:
-        exports.on_new.reset(earlier)
+def unfinished() -> set[Future[Any]]:
+    """The programs and the kernels that are being compiled, or wait to be."""
+    return _compiling.copy() | binaries.pending()
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import as_completed
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ from ds4jax.runtime.work import Copy, Decode, Prefill, Read, Start, Work, Write
 
 PIECE = 512  # the most tokens that a drafter is shown at once: the plan has room for that beside a chunk
 CHUNKS_PER_STAGE = 4  # in a lone sequence's work, for each stage but one: the stages overlap only within it
+TRACING, COMPILING, RUNNING = range(30), range(30, 90), range(90, 100)  # a warm-up's progress, in percent
 
 type Progress = Callable[[int, int], None]  # is told how much is done, and of how much
 
@@ -217,7 +219,8 @@ class ModelRunner:
     ) -> None:
         """Runs the programs for chunks of these sizes on padding, which changes nothing; and the decode loop's.
 
-        All are traced first, so that they compile side by side. Those that have run before are left out.
+        All are traced first, so that they compile side by side. Those that have run before are left out. `progress`
+        may do other work, but must count on no slot's contents afterwards.
         """
 
         def prepare(size: int) -> None:
@@ -231,17 +234,28 @@ class ModelRunner:
 
         decoder, warm = self._decoder, self.model.warm.setdefault((self.slots, self.layout, logits, scores), set())
         sizes, loops = sorted({*sizes} - warm), [x for x in decoder.programs * decode if x not in warm]
-        tasks: list[tuple[Callable[..., None], Any]] = [(lambda x: decoder.prepare(self.caches, x), x) for x in loops]
-        tasks += [(function, size) for function in (prepare, run) for size in sizes]
-        tasks += [(lambda loop: decoder.warm_up(self.caches, loop), loop) for loop in loops]
-        for done, (function, argument) in enumerate(tasks):
-            progress(done, len(tasks))
-            self.model.waiting("compiling", done, len(tasks))
-            while True:
-                with contextlib.suppress(StateLost), self._working():
-                    function(argument)
-                    break
-        self.model.waiting("compiling", len(tasks), len(tasks))
+        tracing = [functools.partial(lambda loop: decoder.prepare(self.caches, loop), loop) for loop in loops]
+        tracing += [functools.partial(prepare, size) for size in sizes]
+        running = [functools.partial(run, size) for size in sizes]
+        running += [functools.partial(lambda loop: decoder.warm_up(self.caches, loop), loop) for loop in loops]
+
+        def tell(phase: range, done: int, total: int) -> None:
+            progress(percent := phase.start + len(phase) * done // total, 100)
+            self.model.waiting("compiling", percent, 100)
+
+        def carry_out(phase: range, tasks: Sequence[Callable[[], None]]) -> None:
+            for done, task in enumerate(tasks):
+                tell(phase, done, len(tasks))
+                while True:
+                    with contextlib.suppress(StateLost), self._working():
+                        task()
+                        break
+
+        carry_out(TRACING, tracing)
+        for done, _ in enumerate(as_completed(unfinished := programs.unfinished() if tracing else set())):
+            tell(COMPILING, done, len(unfinished))
+        carry_out(RUNNING, running)
+        self.model.waiting("compiling", 100, 100)
         warm.update(sizes, loops)
 
     def warm_up_all(self, progress: Progress) -> None:

@@ -22,7 +22,7 @@ from ds4jax.runtime.allocator import Replay
 from ds4jax.runtime.faults import StateLost, raise_first_fault
 from ds4jax.runtime.layers import Layers, shapes_of, sub_chunks
 from ds4jax.runtime.steps import Caches, Carry, Pools, Tap
-from ds4jax.runtime.tables import DiskTable
+from ds4jax.runtime.tables import DiskTable, answering
 from ds4jax.runtime.watch import Watch
 from pallas_kernels import fallback
 from pallas_kernels.checker import Checker
@@ -37,6 +37,7 @@ class Call(NamedTuple):
     inputs: Any
     fixed: Any = None
     carried: Any = None
+    asks: bool = False  # for the rows of tables, through their mailboxes
 
 
 class Stage:
@@ -60,7 +61,7 @@ class Stage:
     ) -> None:
         """From `long_chunk` tokens on, each layer's experts are loaded while the layer before it runs."""
         self.model, self.pools, self.device, self.carry = model, list(pools), device, carry
-        self.streaming, self._tables, self._lock = any(pool.cache for pool in pools), tables, threading.Lock()
+        self.streaming, self.tables, self._lock = any(pool.cache for pool in pools), tables, threading.Lock()
         self._long_chunk, self._prefetch = long_chunk, prefetch and not all(pool.calls_back for pool in pools)
         self.link, self.awaited = link_to(device), set[int]()  # by these threads
         self.original, self.flat = model, programs.FlatModel(model)
@@ -117,19 +118,20 @@ class Stage:
     def prepare_call(self, caches: Caches, call: Call) -> Replay:
         """Starts compiling."""
         if (key := self._key(caches, call)) not in self.replays:
-            manner = {"prefetch": self._prefetch, "in_parts": bool(self._tables)}
-            function = functools.partial(call.function, **manner | call.options)
+            manner = {"prefetch": self._prefetch, "in_parts": bool(self.tables) and not call.asks} | call.options
+            function = functools.partial(call.function, **manner)
             example = self._operands(caches, call._replace(inputs=jax.device_put(call.inputs, self.device)))
-            options = programs.STEPPING | (programs.OVERLAPPING if self._prefetch else {})
-            with programs.compiling_kernels(self.device):
-                self.replays[key] = Replay(function, example, options, programs.compilers)
+            # The host takes longer to hand over a command buffer with branches, and hands parts over in every step.
+            options = programs.STEPPING | (programs.OVERLAPPING if self._prefetch or not manner["in_parts"] else {})
+            self.replays[key] = Replay(function, example, options)
         return self.replays[key]
 
     def call(self, caches: Caches, call: Call) -> tuple[Caches, Any, Any]:
         """Returns the caches, what else is carried, and the outputs."""
 
         def run() -> tuple[Caches, Any, Any]:
-            with self.stepping():
+            served = answering(self.tables, spins=self.link.overlaps) if call.asks else contextlib.nullcontext()
+            with self.stepping(), served:
                 (changed, after, carried), outputs = self.prepare_call(caches, call)(*self._operands(caches, call))
                 self.pools[:] = changed or self.pools
                 return self._settled(after), carried, outputs
@@ -183,7 +185,7 @@ class Stage:
 
     def _settled(self, caches: Caches) -> Caches:
         """Whether a table could be read is known only when the step has run."""
-        return jax.block_until_ready(caches) if self._tables else caches
+        return jax.block_until_ready(caches) if self.tables else caches
 
     def logits(self, carry: Carry, first: int, count: int) -> Float32[Array, "batch count vocab"]:
         def run() -> Array:
@@ -205,6 +207,6 @@ class Stage:
             try:
                 yield
             finally:
-                errors = [table.take_error() for table in self._tables] + settle(self.pools, self.device)
+                errors = [table.take_error() for table in self.tables] + settle(self.pools, self.device)
                 if error := next(filter(None, errors), None):
                     raise error

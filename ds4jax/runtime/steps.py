@@ -65,7 +65,8 @@ def run_block(
     def experts(x: Array, routes: Routes, limit: float) -> Array:
         nonlocal pool
         given.append(x)
-        chosen = _chosen(routes, batch)
+        # Leaving a lone token out of a resident pool would save less than its launch costs.
+        chosen = _chosen(routes, batch) if pool.cache or batch.tokens.size > 1 else routes.experts[0]
         pool, out = pool.run(layer, pool.rounded(x).reshape(len(chosen), -1), chosen, limit)
         out = out.reshape(*routes.experts.shape, -1)
         # Plain additions, unlike a reduction, fuse into whatever reads the result.

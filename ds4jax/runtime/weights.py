@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Int32, Shaped
 
 from converters import ModelFiles
 from ds4jax.experts.link import link_to
@@ -15,6 +15,8 @@ from ds4jax.memory import scratch
 from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Compute, Footprint
 from ds4jax.runtime.tables import DiskTable
+from pallas_kernels import Backend
+from pallas_kernels.cpu import moves
 from pallas_kernels.quant import QuantMatrix, decode
 
 _decode = jax.jit(decode, static_argnums=(1, 2))
@@ -30,14 +32,29 @@ def _hollow(shape: tuple[int, ...], dtype: type) -> Any:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
+def _joined(parts: list[Int32[np.ndarray, "rows words"]]) -> Int32[np.ndarray, "rows words"]:
+    """`np.concatenate`, on several threads: new memory is slow to write."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = np.empty((sum(map(len, parts)), parts[0].shape[1]), np.int32)
+    for own, part in zip(np.split(whole, np.cumsum(list(map(len, parts)))), parts, strict=False):
+        moves.copy(own, np.ascontiguousarray(part))
+    return whole
+
+
 class FileWeights:
     def __init__(
-        self, files: ModelFiles, device: jax.Device, advance: Callable[[int], None], own: Container[str] | None = None
+        self,
+        files: ModelFiles,
+        device: jax.Device,
+        advance: Callable[[int], None],
+        own: Container[str] | None = None,
+        backend: Backend = "reference",
     ) -> None:
         """`advance` is told of the bytes loaded. A tensor that is not this device's `own` is given as zeros that take
         no memory.
         """
-        self._files, self._device, self._advance = files, device, advance
+        self._files, self._device, self._advance, self._backend = files, device, advance, backend
         self._own = files.tensors if own is None else own
         self._samples: dict[str, bytes] = {}
         self.tables: list[DiskTable] = []  # those handed out
@@ -52,7 +69,7 @@ class FileWeights:
         if not own:
             rows = sum(self._files.tensors[name].packed_shape[0] for name in names)
             return QuantMatrix(_hollow((rows, info.packed_shape[1]), np.int32), info.format, info.shape[-1])
-        words = jax.device_put(parts[0] if len(parts) == 1 else np.concatenate(parts), self._device)
+        words = jax.device_put(_joined(parts), self._device)
         self._advance(words.nbytes)
         return QuantMatrix(words, info.format, info.shape[-1])
 
@@ -75,7 +92,7 @@ class FileWeights:
 
     def table(self, name: str) -> DiskTable:
         self._samples[name] = self._files.tables[name].read_scattered(np.zeros(1, np.int64)).tobytes()
-        self.tables.append(DiskTable(self._files.tables[name], link_to(self._device)))
+        self.tables.append(DiskTable(self._files.tables[name], link_to(self._device), len(self.tables), self._backend))
         return self.tables[-1]
 
     def matrices(self, *names: str) -> tuple[tuple[QuantMatrix, ...], tuple[int, ...]]:

@@ -13,6 +13,7 @@ from ds4jax.experts.pool import Pool
 from ds4jax.messages import IN_RAM, ON_DEVICE, ON_DISK
 from ds4jax.runtime.loading import LoadedModel
 from ds4jax.scheduler.prefix_cache import PrefixCache
+from pallas_kernels import binaries
 
 REFRESH_SECONDS = 0.9
 
@@ -37,7 +38,7 @@ class Compiles:
         """Since the last call."""
         with self._lock:
             lately, self._lately = self._lately, self._depth > 0
-        return lately
+        return lately or bool(binaries.pending())
 
 
 compiles = functools.cache(Compiles)

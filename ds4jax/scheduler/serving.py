@@ -1,5 +1,6 @@
 """A scheduler on a thread of its own, behind a queue."""
 
+import contextlib
 import dataclasses
 import gc
 import threading
@@ -22,6 +23,10 @@ from ds4jax.scheduler.scheduler import Scheduler
 IDLE_SECONDS = 1.0  # between signs of life for other processes, and between looks at the cache's folder
 
 
+class _Closed(Exception):
+    """Ends a warm-up."""
+
+
 class SchedulerThread:
     """A `Backend`. It answers as many requests at once as the runner has slots, and any number may wait."""
 
@@ -34,7 +39,7 @@ class SchedulerThread:
         warms_up: bool = False,
         on_fatal: Callable[[Exception], None] | None = None,
     ) -> None:
-        """If it `warms_up`, requests wait until every program has run once.
+        """If it `warms_up`, it runs every program once. Meanwhile a request waits only for those that it needs.
 
         With `on_fatal`, an error that only a new process can cure stops the scheduler, and its requests get no end.
         """
@@ -45,6 +50,7 @@ class SchedulerThread:
         self._scheduler, self._experts = Scheduler(runner, grammars.ends, self._cache), ExpertMetrics(self._model)
         self.context, self._changed, self._stopped = self._model.plan.context, threading.Condition(), ""  # and why
         self._healthy, self._progress, self._programs = True, 0.0 if warms_up else 1.0, compiles().programs
+        self.answers = False  # already, though it warms up
         self._thread = threading.Thread(target=self._run, name="ds4jax-scheduler", daemon=True)
         self._thread.start()
 
@@ -90,9 +96,20 @@ class SchedulerThread:
             self._changed.notify()
         self._thread.join()
 
+    def _meanwhile(self, done: int, total: int) -> None:
+        """Between the parts of a warm-up, from when the first decode loop is compiling. Processes warm up in step."""
+        self._progress, self.answers = done / total, done > 0 and self._model.peers.alone
+        if self.answers and not self._scheduler.idle:
+            while not self._scheduler.idle:
+                self._step()
+            self._scheduler.slots.reset()
+        if self._stopped and self._model.peers.alone:
+            raise _Closed
+
     def _warm_up(self) -> None:
         _ = self._grammars.trie
-        self._runner.warm_up_all(lambda done, total: setattr(self, "_progress", done / total))
+        with contextlib.suppress(_Closed):
+            self._runner.warm_up_all(self._meanwhile)
         gc.freeze()  # a full collection of all that tracing leaves behind would stall every answer
         self._programs, self._progress = compiles().programs, 1.0
 

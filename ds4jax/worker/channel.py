@@ -56,6 +56,7 @@ class Planned(Message, frozen=True):
 class Ready(Message, frozen=True):
     weights: str  # `Identity.files`
     engine: str  # its description
+    warm: bool = True  # or else it still compiles, and a request waits for the programs that it needs
 
 
 class Failed(Message, frozen=True):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ds4jax.worker.channel import Channel, Letter
+from ds4jax.worker.channel import Channel, Letter, Ready
 from ds4jax.worker.parent_death import STACKS_SIGNAL
 
 WORKER = (sys.executable, "-P", "-m", "ds4jax.worker")
@@ -64,6 +64,7 @@ class Child:
         theirs.close()
         self.channel = Channel(ours, lambda letter: events.put((self, letter)))
         self.ready_at, self.over, self.error = math.inf, False, ""
+        self.early: Ready | None = None  # if it is given requests before it is ready
         self.worked = self.drew = False  # whether it has begun on any request, and got as far as a token
         self.computing, self.still_seconds = False, 0.0
         self._kills, self._killed_at = _memory_kills(), -math.inf
@@ -86,7 +87,8 @@ class Child:
         self._memory_ran_out()
         self._sampled_at, cpu_seconds, disk_bytes = time.monotonic(), self._cpu_seconds, self._disk_bytes
         with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):  # not every system counts these
-            self._cpu_seconds = sum((process := psutil.Process(self._process.pid)).cpu_times()[:4])
+            process = psutil.Process(self._process.pid)
+            self._cpu_seconds = sum(sum(own.cpu_times()[:4]) for own in (process, *process.children()))
             counts = process.io_counters()
             self._disk_bytes = counts.read_bytes + counts.read_chars + counts.write_chars
         busy = self.computing and self._cpu_seconds - cpu_seconds >= LEAST_CPU_SECONDS

@@ -129,7 +129,8 @@ class Worker:
                     draw(int(100 * status.progress), 100)
                     if ready := not status.starting:
                         say(f"ready after {time.perf_counter() - start:.1f} s of compiling")
-                        self._channel.send(Ready(model.identity.files, str(engine)))
+                    if ready or scheduler.answers:
+                        self._channel.send(Ready(model.identity.files, str(engine), warm=ready))
                 self._channel.send(Shown(status, computing, None if tiers is shown else list(map(bytes, tiers))))
         if isinstance(runner, SharedRunner):
             runner.dismiss()

@@ -96,6 +96,7 @@ class Supervisor:
                 if worker and worker.ready and death.status != 0:
                     raise Ds4jaxError(worker.error or f"the worker failed as it shut down: {death.cause}")
                 return
+            self._ready = self._ready or (worker.early if worker and worker.worked else None)
             if not self._ready:
                 raise Ds4jaxError((worker and worker.error) or f"the worker could not start: {death.cause}")
             strike, had_work = OUTSIDE_STRIKE if death.from_outside else 1, bool(self._in_flight.sent)
@@ -120,7 +121,7 @@ class Supervisor:
             return Death(f"no process could be made: {error.strerror}")
         try:
             worker.channel.send(self._load)
-            while not worker.over and (worker.ready or not self._closing):
+            while not worker.over and (worker.ready or worker.worked or not self._closing):
                 self._attend()
                 worker.watch(has_work=self._closing or bool(self._in_flight.sent))
                 if 0 < self._stall_seconds < worker.still_seconds:
@@ -145,7 +146,8 @@ class Supervisor:
         elif worker and source is worker:
             self._hear(worker, letter)
         if self._events.empty():
-            self._in_flight.dispatch(worker.channel if worker and worker.ready and not worker.over else None)
+            answers = worker and (worker.ready or worker.early) and not worker.over
+            self._in_flight.dispatch(worker.channel if worker and answers else None)
 
     def _hear(self, worker: Child, letter: Letter | None) -> None:
         match letter:
@@ -164,6 +166,8 @@ class Supervisor:
                     self._on_plan(self, letter)
             case Ready(weights) if self._ready and weights != self._ready.weights:
                 worker.over, worker.error = True, "the model's files have changed"
+            case Ready(warm=False):
+                worker.early = letter
             case Ready():
                 self._ready, worker.ready_at = letter, time.monotonic()
             case Reported(number, report):

@@ -44,9 +44,9 @@ def _product(reference: Reference, result: Any, x: Array, **matrices: Any) -> Ar
     return by_token(reference, jax.tree.map(_flattened, result, is_leaf=is_partial), {"x": _flattened(x)}, matrices)
 
 
-def _experts(reference: Reference, result: Array, x: Array, pool: Array, slots: Array) -> Array:
+def _experts(reference: Reference, result: Array, x: Array, pool: Array, slots: Array, **first: Array) -> Array:
     own = {"x": x, "slots": slots}
-    return by_token(reference, result, own, {"pool": pool}, defined=lambda _, x, slots: slots[..., None] >= 0)
+    return by_token(reference, result, own, {"pool": pool, **first}, defined=lambda _, x, slots: slots[..., None] >= 0)
 
 
 def _typical_score(queries: Array, weights: Array, rows: Any, slots: Slots, **_: Any) -> Array:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 
+from pallas_kernels import kept
 from pallas_kernels.quant.decode import codebook
 from pallas_kernels.quant.formats import FORMATS, I32, Format
 
@@ -125,19 +126,18 @@ def _checksum(path: Path) -> str:
 
 def load(flags: Sequence[str]) -> ctypes.CDLL:
     """Raises `OSError` if it cannot be built. A kept file's name ends with its checksum; a damaged one is made anew."""
-    cache = jax.config.jax_compilation_cache_dir
-    keeps = cache and "://" not in cache and jax.config.jax_enable_compilation_cache
     system = sys.platform, platform.machine(), platform.libc_ver()
     key = hashlib.sha256(repr((_SOURCE, TYPES, flags, jaxlib.__version__, system)).encode()).hexdigest()[:32]
-    for path in Path(cache, "cpu").glob(f"{key}-*.so") if keeps else ():
+    cache = kept.path_of("cpu", "")
+    for path in cache.glob(f"{key}-*.so") if cache else ():
         with contextlib.suppress(OSError):
             if path.stem == f"{key}-{_checksum(path)}":
                 return ctypes.CDLL(str(path.absolute()))
     with tempfile.TemporaryDirectory(prefix="ds4jax-") as folder:
         built = compile_in(Path(folder), flags)
-        if keeps:
+        if cache:
             with contextlib.suppress(OSError):
-                path = Path(cache, "cpu", f"{key}-{_checksum(built)}.so").absolute()
+                path = Path(cache, f"{key}-{_checksum(built)}.so").absolute()
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=path.parent) as beside:
                     os.replace(shutil.copy(built, beside), path)

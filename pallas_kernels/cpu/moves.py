@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import time
 import warnings
 from collections.abc import Sequence
@@ -11,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int32, Int64
 
-from pallas_kernels import cpu
+from pallas_kernels import cpu, host
 from pallas_kernels.quant import Format
 
 LEAST_BYTES = 1 << 19  # anything smaller is as quick on one thread
-MOVERS = min(12, max(2, (os.cpu_count() or 1) * 3 // 4))
+MOVERS = min(12, max(2, host.threads() * 3 // 4))
 MAX_FIELDS = 5
 YIELDS, NAP_SECONDS = 4096, 5e-5
 

@@ -18,7 +18,7 @@ from pallas_kernels import simt
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 DIGIT_BITS = 8  # two bins for each thread
-RUNS = (8, 16, 64)  # adjacent rows in one thread: the first that covers a span's rows in use
+RUNS = (8, 16, 32, 64)  # adjacent rows in one thread: the first that covers a span's rows in use
 SPAN = THREADS * RUNS[-1]
 WORST = -1  # keys are unsigned, and smallest for the best score
 TIE = 1 << 16  # ties are counted in the high half of a word, and better rows in the low half

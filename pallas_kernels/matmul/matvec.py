@@ -136,4 +136,5 @@ def matvec(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DTyp
             simt.shared(*(staged if stages else (1, PIECE)), jnp.bfloat16),
             simt.shared(WARPS, 32 * 4, jnp.float32),
         ),
+        weights=() if tiling.tables else (store,),
     )

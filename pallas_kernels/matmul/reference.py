@@ -25,7 +25,7 @@ def swiglu(gate: Array, up: Array, limit: float) -> Array:
 
 def project(x: Array, projections: Sequence[Projection], matmul: Callable[..., Array] = matmul) -> list[Partial]:
     def one(projection: Projection) -> Partial:
-        out = matmul(x[:, None], projection.matrix, jnp.float32)[:, 0]
+        out = matmul(x[:, None], projection.matrix, projection.dtype if projection.limit is None else jnp.float32)[:, 0]
         if projection.limit is not None:
             gate, up = jnp.split(out, 2, axis=1)
             out = swiglu(gate, up, projection.limit)

@@ -88,7 +88,10 @@ def down(streams: Array, written: Written | None, norm: Array, matrices: Sequenc
     table_words = max(NO_TABLE.size if table is None else table.size for table in tables)
     scratch = simt.shared(WARPS, 32 * 4, jnp.float32), simt.shared(1, table_words, jnp.int32)
     blocks = first_tiles[-1] * spans
-    return simt.Job("mixer_down", blocks, body, operands, (out,), (small.input_scratch(tokens, columns), *scratch))
+    weights = tuple(matrix.words for matrix in matrices)
+    return simt.Job(
+        "mixer_down", blocks, body, operands, (out,), (small.input_scratch(tokens, columns), *scratch), weights
+    )
 
 
 def up(streams: Array, factors: Array, norm: Array, parts: Array, matrix: QuantMatrix, dtype: DTypeLike) -> simt.Job:
@@ -126,4 +129,4 @@ def up(streams: Array, factors: Array, norm: Array, parts: Array, matrix: QuantM
     operands = streams.reshape(tokens, -1), matrix, factors, norm[None], parts
     out = jax.ShapeDtypeStruct((tokens, embed), dtype), jax.ShapeDtypeStruct((tokens, count), jnp.float32)
     scratch = small.input_scratch(tokens, len(passes) * THREADS)
-    return simt.Job("mixer_up", count * embed // (WARPS * ROWS), body, operands, out, (scratch,))
+    return simt.Job("mixer_up", count * embed // (WARPS * ROWS), body, operands, out, (scratch,), (matrix.words,))

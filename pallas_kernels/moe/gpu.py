@@ -13,7 +13,7 @@ from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.product import Product, Tile, Tiling
 from pallas_kernels.matmul.tiled import tile_tokens
 from pallas_kernels.moe.activation import activate, padded
-from pallas_kernels.moe.grouping import group
+from pallas_kernels.moe.grouping import group, rows_of
 from pallas_kernels.quant import ExpertLayout
 from pallas_kernels.simt import Registers
 
@@ -21,13 +21,13 @@ HEADROOM = 1.3  # over an expert's mean share of the pairs, so that most experts
 SPARE_PAIRS = 64  # beyond one for each expert; with more, sorting them costs less than reading experts again
 
 
-def _pair_by_pair(slots: Array, share: int) -> Tiling:
-    def locate(pair: Array, slots_gmem: jax.Ref) -> Tile:
+def _pair_by_pair(slots: Array, first: Array, share: int) -> Tiling:
+    def locate(pair: Array, slots_gmem: jax.Ref, first_gmem: jax.Ref) -> Tile:
         slot = slots_gmem[pair]
         rows = simt.full((), lax.div(pair, share)), simt.full((), pair)
-        return Tile(slot, (slot >= 0).astype(jnp.int32), lambda _: rows)
+        return Tile(slot + first_gmem[0], (slot >= 0).astype(jnp.int32), lambda _: rows)
 
-    return Tiling(slots.size, 1, slots.size, locate, [slots])
+    return Tiling(slots.size, 1, slots.size, locate, [slots, first[None]])
 
 
 def _by_expert(slots: Array, share: int, experts: int) -> Tiling:
@@ -45,18 +45,19 @@ def _by_expert(slots: Array, share: int, experts: int) -> Tiling:
     return Tiling(tiles[0].size, size, slots.size, locate, tables, ragged=True)
 
 
-def run_experts(x: Array, pool: Array, slots: Array, layout: ExpertLayout, limit: float, experts: int) -> Array:
-    tokens, active = slots.shape
+def run_experts(
+    x: Array, pool: Array, slots: Array, first: Array, layout: ExpertLayout, limit: float, experts: int
+) -> Array:
+    (tokens, active), rows = slots.shape, rows_of(slots, first).reshape(-1)
     unsorted = tokens <= MAX_TOKENS and slots.size <= experts + SPARE_PAIRS
 
     def tiling(share: int) -> Tiling:
         """Pair p reads input row `p // share`."""
-        flat = slots.reshape(-1)
-        return _pair_by_pair(flat, share) if unsorted else _by_expert(flat, share, experts)
+        return _pair_by_pair(slots.reshape(-1), first, share) if unsorted else _by_expert(rows, share, experts)
 
     if layout.gate.format == layout.up.format and not layout.scaled:
         hidden = multiply(x, pool, Product(layout.gate, layout.up, limit), tiling(active), jnp.bfloat16)
     else:
         gate, up = (multiply(x, pool, Product(part), tiling(active), jnp.float32) for part in layout.parts[:2])
-        hidden = activate(gate, up, pool, slots.reshape(-1), layout, limit)
+        hidden = activate(gate, up, pool, rows, layout, limit)
     return multiply(padded(hidden, layout), pool, Product(layout.down), tiling(1), x.dtype)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.gradients import dot
 from pallas_kernels.moe.activation import activate, padded
-from pallas_kernels.moe.grouping import group
+from pallas_kernels.moe.grouping import group, rows_of
 from pallas_kernels.quant import ExpertLayout, Part, decode
 
 TILES = (8, 16, 32, 64, 128, 256)  # the first that holds an expert's mean share of the pairs
@@ -63,7 +63,9 @@ def pull_back_pairs(
     return of_x.reshape(tokens, active, -1), products.reshape(slots.shape)
 
 
-def run_experts(cotangent: Array, result: Array, *, x: Array, backend: str, **arguments: Any) -> dict[str, Any]:
-    on_gpu = backend == "gpu"
+def run_experts(
+    cotangent: Array, result: Array, *, x: Array, first: Array | None, backend: str, **arguments: Any
+) -> dict[str, Any]:
+    on_gpu, arguments["slots"] = backend == "gpu", rows_of(arguments["slots"], first)
     of_x, _ = pull_back_pairs(cotangent, x.astype(jnp.bfloat16) if on_gpu else x, on_gpu=on_gpu, **arguments)
     return {"x": of_x.sum(1, dtype=jnp.float32).astype(x.dtype)}

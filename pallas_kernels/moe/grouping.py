@@ -16,6 +16,11 @@ class Groups(NamedTuple):
     sizes: Int32[Array, " tiles"]
 
 
+def rows_of(slots: Int32[Array, "*pairs"], first: Int32[Array, ""] | None) -> Int32[Array, "*pairs"]:
+    """The pool's, for slots that count from its row `first`."""
+    return slots if first is None else jnp.where(slots < 0, -1, slots + first)
+
+
 def group(slots: Int32[Array, " pairs"], *, tile: int, experts: int) -> Groups:
     """Leaves out pairs whose slot is −1. The others name at most `experts` different slots."""
     pairs = slots.size

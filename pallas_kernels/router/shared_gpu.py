@@ -40,4 +40,4 @@ def shared_expert(gate: Partial, up: Partial, down: QuantMatrix) -> simt.Job:
 
     blocks, scratch = pl.cdiv(down.rows, BLOCK_ROWS), small.input_scratch(tokens, down.columns)
     out = jax.ShapeDtypeStruct((tokens, blocks * BLOCK_ROWS), jnp.float32)
-    return simt.Job("shared_expert", blocks, body, (gate, up, down), (out,), (scratch,))
+    return simt.Job("shared_expert", blocks, body, (gate, up, down), (out,), (scratch,), (down.words,))

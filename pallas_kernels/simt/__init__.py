@@ -29,8 +29,19 @@ from pallas_kernels.simt.collective import (
     warp_reduce,
 )
 from pallas_kernels.simt.jobs import Job, run
-from pallas_kernels.simt.launch import interpret, kernel, shared
-from pallas_kernels.simt.memory import await_copies, barrier, copy_async, increment, load, order_loads, store, word_at
+from pallas_kernels.simt.launch import HOPPER, generation, interpret, kernel, portable, shared
+from pallas_kernels.simt.memory import (
+    await_copies,
+    barrier,
+    copy_async,
+    increment,
+    load,
+    order_loads,
+    prefetch,
+    store,
+    word_at,
+)
+from pallas_kernels.simt.panels import PANEL, mma_shared, panel_column
 from pallas_kernels.simt.registers import (
     THREADS,
     WARPS,

@@ -95,10 +95,13 @@ def _fragments(registers: Any, dtype: DTypeLike) -> mgpu.FragmentedArray:
     )
 
 
-def ptx(text: str, inputs: Sequence[ir.Value], outputs: Sequence[DTypeLike] = (), *, pure: bool = False) -> list[Any]:
-    """Inline PTX. In `text`, `$0` onwards are the outputs, then the inputs."""
+def ptx(
+    text: str, inputs: Sequence[ir.Value], outputs: Sequence[DTypeLike] = (), *, pure: bool = False, tied: int = 0
+) -> list[Any]:
+    """Inline PTX. In `text`, `$0` onwards are the outputs, then the inputs. The first `tied` share registers."""
     types = [mlir_type(dtype) for dtype in outputs]
-    constraints = ["=" + _CONSTRAINTS[str(t)] for t in types] + [_CONSTRAINTS[str(x.type)] for x in inputs]
+    constraints = ["=" + _CONSTRAINTS[str(t)] for t in types] + list(map(str, range(tied)))
+    constraints += [_CONSTRAINTS[str(x.type)] for x in inputs[tied:]]
     result_type = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
     result = llvm.inline_asm(result_type, list(inputs), text, ",".join(constraints), has_side_effects=not pure)
     if len(types) > 1:

@@ -19,9 +19,9 @@ from jaxlib.mlir.dialects import arith, llvm
 from pallas_kernels.simt import lowering
 from pallas_kernels.simt.arithmetic import pack_pair
 from pallas_kernels.simt.interpreter import simulate, synchronise, undefined
-from pallas_kernels.simt.launch import interpreting, primitive
+from pallas_kernels.simt.launch import HOPPER, generation, interpreting, primitive
 from pallas_kernels.simt.races import Manner, Memory
-from pallas_kernels.simt.registers import THREADS, Operand, Registers, full, spread
+from pallas_kernels.simt.registers import THREADS, WARPS, Operand, Registers, full, spread
 
 _THREADS = np.arange(THREADS, dtype=np.int32)[:, None]  # who touches each of `[places, THREADS, width]`
 
@@ -48,7 +48,7 @@ class _Access:
 
         for row, column, offset in zip(rows, columns, self.offsets.tolist(), strict=True):
             if (row, column) not in known:
-                start = arith.addi(base, scaled(row, self.ref.shape[1] * size))
+                start = arith.addi(base, scaled(row, self.ref.shape[-1] * size))
                 known[row, column] = arith.addi(start, scaled(column, size))
             yield known[row, column], offset * size
 
@@ -110,6 +110,22 @@ def load(
     return Registers(value, (*access.shape, words))
 
 
+def load_tiles(ref_smem: jax.Ref, row: Operand, column: Operand, offset: Any) -> Registers:
+    """Four 8 × 8 tiles of bfloat16 for each warp, as `[..., 4]` pairs. Its thread `8t + q` names row q of tile t, which
+    quad q gets.
+    """
+    access = _Access(ref_smem, row, column, offset, 8)
+
+    def twin(*operands: Any) -> np.ndarray:
+        return access.read(*operands).reshape(-1, 4, WARPS, 4, 8).transpose(0, 3, 2, 4, 1).reshape(-1, THREADS)
+
+    def build(memref: ir.Value, *place: list) -> list:
+        text, places = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4", access.addresses(memref, *place)
+        return [x for base, offset in places for x in lowering.ptx(f"{text}+{offset}];", [base], [jnp.int32] * 4)]
+
+    return Registers(primitive(twin, build, access.inputs, 4 * access.offsets.size, jnp.int32), (*access.shape, 4))
+
+
 def word_at(table_smem: jax.Ref, place_bytes: Registers) -> Registers:
     """`load` from the first row, less the multiplication that makes an index an address."""
     if interpreting.value:
@@ -165,22 +181,53 @@ def copy_async(
     source: tuple[Operand, Operand, Any],
     target_smem: jax.Ref,
     target: tuple[Operand, Operand, Any],
+    *,
+    gathers: bool = False,
 ) -> None:
-    """Starts copies of 16 bytes, each from and to a `(row, column, offset)`. See `await_copies`."""
-    width = 16 // source_gmem.dtype.itemsize
-    reads = _Access(source_gmem, *source, width)
-    writes = _Access(target_smem, *target, width, reads.shape)
+    """Starts copies of 16 bytes, each from and to a `(row, column, offset)`. See `await_copies`.
+
+    If it `gathers`, a source's row may be −1, which is left out; and no register is spent on keeping its address.
+    """
+    row_bytes = source_gmem.shape[1] * (size := source_gmem.dtype.itemsize)
+    reads = _Access(source_gmem, *source, 16 // size)
+    writes = _Access(target_smem, *target, 16 // size, reads.shape)
 
     def twin(*args: Any) -> None:
-        index = reads.index(*args[1:3])
-        args[0].note_read(index, _THREADS)
-        args[3].write(writes.index(*args[4:]), _THREADS, args[0].values.take(index), "copy")
+        wanted = (args[1] != -1) | (not gathers)
+        index, threads = reads.index(args[1], args[2], wanted)[wanted], _THREADS[wanted.nonzero()[1]]
+        args[0].note_read(index, threads)
+        args[3].write(writes.index(args[4], args[5], wanted)[wanted], threads, args[0].values.take(index), "copy")
 
-    def build(*args: Any) -> None:
-        for (to, to_offset), (at, offset) in zip(writes.addresses(*args[3:]), reads.addresses(*args[:3]), strict=True):
-            lowering.ptx(f"cp.async.cg.shared.global [$0+{to_offset}], [$1+{offset}], 16;", [to, at])
+    def build(memref: ir.Value, rows: list, columns: list, *target: Any) -> None:
+        sources = reads.addresses(memref, [mgpu.c(0, rows[0].type)] * len(rows) if gathers else rows, columns)
+        for row, (to, to_offset), (at, offset) in zip(rows, writes.addresses(*target), sources, strict=True):
+            copy = f"cp.async.cg.shared.global [$0+{to_offset}], [{'a' if gathers else '$1'}+{offset}], 16;"
+            find = f".reg .pred p; .reg .b64 a; setp.ne.s32 p, $2, -1; mad.wide.s32 a, $2, {row_bytes}, $1;"
+            lowering.ptx(f"{{{find} @p {copy}}}" if gathers else copy, [to, at, row][: 2 + gathers])
 
     primitive(twin, build, [*reads.inputs, *writes.inputs], 0, jnp.int32)
+
+
+def prefetch(ref: jax.Ref, row: jax.Array | int, column: jax.Array | int, size: jax.Array | int) -> None:
+    """From Hopper on, a block asks the L2 cache for so many values, if above zero. They may go on into later rows.
+
+    They start and end on multiples of 16 bytes. The cache is coherent, so no result can depend on this.
+    """
+    access = _Access(ref, row, column, 0, 1)
+
+    def twin(memory: Memory, rows: np.ndarray, columns: np.ndarray, sizes: np.ndarray) -> None:
+        first, count = int(rows[0, 0]) * ref.shape[-1] + int(columns[0, 0]), int(sizes[0, 0])
+        if count > 0 and (first < 0 or first + count > ref.size or (first | count) * ref.dtype.itemsize % 16):
+            raise IndexError(f"Out-of-bounds or misaligned prefetch of {count} at {first} of {ref.shape}")
+
+    def build(memref: ir.Value, rows: list, columns: list, sizes: list) -> None:
+        ((address, _),) = access.addresses(memref, rows, columns)
+        text = "{.reg .pred p; .reg .s32 t; mov.u32 t, %tid.x; setp.lt.s32 p, t, 1; setp.lt.and.s32 p, 0, $1, p;"
+        text += f" mul.lo.s32 t, $1, {ref.dtype.itemsize}; @p cp.async.bulk.prefetch.L2.global [$0], t;}}"
+        lowering.ptx(text, [address, *sizes])
+
+    if generation() >= HOPPER:
+        primitive(twin, build, [*access.inputs, spread((), size)], 0, jnp.int32)
 
 
 def _order(text: str, *, copies_land: bool) -> None:
@@ -192,9 +239,10 @@ def barrier() -> None:
     _order("bar.sync 0;", copies_land=False)
 
 
-def await_copies() -> None:
-    """Waits for the whole block's `copy_async` calls."""
-    _order("cp.async.wait_all; bar.sync 0;", copies_land=True)
+def await_copies(*, for_mma: bool = False) -> None:
+    """Waits for the whole block's `copy_async` calls. On Hopper, `mma_shared` needs a fence too."""
+    fence = " fence.proxy.async.shared::cta;" * (for_mma and generation() == HOPPER)
+    _order(f"cp.async.wait_all;{fence} bar.sync 0;", copies_land=True)
 
 
 def order_loads() -> None:

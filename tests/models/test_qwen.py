@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,11 @@ from ds4jax.messages import Request, Token
 from ds4jax.models.base import Batch
 from ds4jax.options import DraftOptions, SamplingParams
 from ds4jax.runtime.runner import ModelRunner
+from ds4jax.runtime.tables import DiskTable
 from ds4jax.scheduler.prefix_cache import PrefixCache
 from ds4jax.scheduler.scheduler import Scheduler
 from pallas_kernels.delta.rule import SPAN, delta_rule
+from pallas_kernels.mailbox import layout
 from tests.models.running import answers, batch_of, read_prompt
 from tests.qwen_files import (
     END,
@@ -33,6 +36,7 @@ from tests.qwen_files import (
 from tests.reliability.subjects import quick_convert
 from tests.runtime.drafters.watched import watched_head
 
+GREEDY = {"temperature": 0, "max_tokens": 8}
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 TOKENS[5] = TOKENS[31] = TOKENS[32] = TOKENS[269] = END
 
@@ -198,6 +202,34 @@ def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("spec", [0, 3])
+def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeypatch, spec):
+    """A prefetching engine has the loop that a GPU has. One read is slower than a kernel will wait, and one fails."""
+    want = engine.generate(TOKENS[:40], **(manner := GREEDY | {"spec": spec})).tokens
+    words, faults = DiskTable._words, []  # noqa: SLF001
+
+    def read(table, *request):
+        if threading.current_thread().name == "ds4jax-table" and faults:
+            faults.pop()()
+        return words(table, *request)
+
+    def fail():
+        raise Ds4jaxError("the disk is gone")
+
+    monkeypatch.setattr(DiskTable, "_words", read)
+    monkeypatch.setattr(layout, "PATIENCE_SECONDS", 0.05)
+    looping = load_unoptimised(
+        shards[0], ple_gguf=shards[1], context=64, prefill_chunk=32, expert_cache=12, host_cache=999
+    )
+    faults.append(lambda: time.sleep(0.2))
+    assert looping.generate(TOKENS[:40], **manner).tokens == want and not faults
+    faults += [fail] * 99
+    with pytest.raises(Ds4jaxError, match="the disk is gone"):
+        looping.generate(TOKENS[:40], **manner).tokens  # noqa: B018
+    faults.clear()
+    assert looping.generate(TOKENS[:40], **manner).tokens == want
+
+
 def test_8_bit_caches_with_experts_of_two_sizes_streamed_from_a_checkpoint(want, tmp_path):
     """A row is off by under 1%, and the indexer's keys stay exact."""
     weights = qwen_weights()

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import cpu_kernels
 from ds4jax.memory import machine
-from pallas_kernels import cpu
+from pallas_kernels import cpu, host
 from pallas_kernels.attention import causal_attention
 from pallas_kernels.cpu import compiling
 from pallas_kernels.cpu.compiling import INSTRUCTIONS, TYPES, best_instructions, in_integers
@@ -254,10 +254,10 @@ def test_it_builds_for_other_processors(tmp_path, target, instructions, number):
 
 
 def test_a_containers_quota_bounds_the_threads(tmp_path):
-    unbounded = machine.cores(tmp_path, tmp_path / "absent")
+    unbounded = host.threads(tmp_path, tmp_path / "absent")
     for quota, count in (("max", unbounded), ("50000", 1), ("100000000", unbounded)):
         (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-        assert machine.cores(tmp_path, tmp_path / "absent") == count
+        assert host.threads(tmp_path, tmp_path / "absent") == count
 
 
 def test_the_benchmark_gives_a_row_for_each_type(monkeypatch, capsys):

@@ -3,10 +3,10 @@ import pytest
 
 from pallas_kernels.matmul import Projection, gpu, matmul, matvec, project, swiglu
 from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
+from pallas_kernels.matmul.expand import BLOCK_ROWS, expand
 from pallas_kernels.matmul.few_tokens import BAND_VALUES, PLANES
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.product import Product
-from pallas_kernels.matmul.tiled import TILE_TOKENS
 from pallas_kernels.quant import FORMATS, Part
 from tests.kernel_cases import LARGE, ROW_EDGES, WEIGHT_FORMATS, assert_near, normal, on_kernels, random_matrix
 
@@ -37,9 +37,22 @@ def test_a_tall_matrix_in_bytes(monkeypatch, name):
     assert_near(on_kernels(matmul, x, matrix, groups=1), x @ np.asarray(matrix.decode(), np.float64).T, 2e-4)
 
 
-@pytest.mark.parametrize("tokens", [*ROW_EDGES, TILE_TOKENS[-1], TILE_TOKENS[-1] + 1])
+@pytest.mark.parametrize("tokens", [*ROW_EDGES, gpu.DENSE_TILE_TOKENS, gpu.DENSE_TILE_TOKENS + 1])
 def test_token_tile_edges(tokens):
     check("Q8_0", tokens, rows=129, columns=128)
+
+
+@pytest.mark.parametrize("name", [name for name in WEIGHT_FORMATS if FORMATS[name].block_values > 1])
+def test_a_matrix_expanded(name):
+    matrix = random_matrix(np.random.default_rng(0), name, BLOCK_ROWS + 1, 512)
+    assert_near(on_kernels(lambda backend: expand(matrix)), matrix.decode(), TOLERANCE)
+
+
+def test_a_long_prefill_in_groups_and_with_swiglu():
+    check("Q4_K", gpu.EXPANDING_TOKENS, rows=3 * 24, columns=256, groups=3)
+    rng = np.random.default_rng(0)
+    args = normal(rng, gpu.EXPANDING_TOKENS, 128), [Projection(random_matrix(rng, "Q8_0", 18, 128), limit=1.0)]
+    assert_near(on_kernels(project, *args)[0].total(), project(*args, backend="reference")[0].total(), 2 * TOLERANCE)
 
 
 @pytest.mark.slow

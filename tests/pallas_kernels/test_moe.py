@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import simt
 from pallas_kernels.matmul.decoders import DECODERS
 from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.matmul.tiled import SHORT_TILE_TOKENS, TILE_TOKENS
@@ -108,9 +109,19 @@ def test_every_format_has_a_decoder():
 @pytest.mark.parametrize(
     "tokens", [TILE_TOKENS[-1] * 2 + extra for extra in (0, 1, SHORT_TILE_TOKENS, SHORT_TILE_TOKENS + 1)]
 )
-def test_every_token_on_one_expert(tokens):
+@pytest.mark.parametrize("portable", [False, True])
+def test_every_token_on_one_expert(tokens, portable):
     """The cases share a shape, and so a program: the pairs past `tokens` are skipped."""
-    check(Q2, np.where(np.arange(TILE_TOKENS[-1] * 2 + SHORT_TILE_TOKENS + 1) < tokens, 2, -1)[:, None])
+    with simt.portable(portable):
+        check(Q2, np.where(np.arange(TILE_TOKENS[-1] * 2 + SHORT_TILE_TOKENS + 1) < tokens, 2, -1)[:, None])
+
+
+@pytest.mark.parametrize("tokens", [2, MAX_TOKENS + 1])
+def test_slots_may_count_from_a_later_row(tokens):
+    (x, pool, slots), options, expected = case(Q2, np.tile([3, -1, 1], (tokens, 1)))
+    args, used = (x, pool, np.maximum(slots - 1, -1), np.int32(1)), slots >= 0
+    assert_near(run_experts(*args, **options, backend="reference")[used], expected[used], 1e-4)
+    assert_near(on_kernels(run_experts, *args, **options)[used], expected[used], TOLERANCE)
 
 
 @pytest.mark.parametrize("tokens", [2, 23])

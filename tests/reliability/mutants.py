@@ -105,6 +105,7 @@ _OFF_BY_ONE = {
         ("IQ1_M: factor", "matmul [1-IQ1_M", "0x7531", "0x7513"),
         ("IQ1_S: a level in bytes", "matmul bytes[IQ1_S", "0x07FFF7", "0x07FFF8"),
     ],
+    "matmul/expand.py": [("one row too many", "matmul expanded", "rows < matrix.rows", "rows <= matrix.rows")],
     "matmul/gpu.py": [("one token too many", "matmul edges", "tokens - first, size", "tokens - first + 1, size")],
     "matmul/byte_decoders.py": [
         ("Q2_K: a mask in bytes", "moe [1-IQ2", "0x003C003C", "0x003C0038"),
@@ -123,6 +124,7 @@ _OFF_BY_ONE = {
     "matmul/in_bytes.py": [
         ("inputs staged past the row", "moe [1-IQ2", "passes, steps - 1)", "passes, steps)"),
         ("the largest input overflows", "moe [1-IQ2", "127 * 256", "128 * 256"),
+        ("a team's warps take the same columns", "moe [1-IQ2", "* own_steps if", "* 0 if"),
     ],
     "matmul/matvec.py": [
         ("one step too many", "matmul [1-Q2_K", "step + first_step < steps", "step + first_step <= steps"),
@@ -135,8 +137,9 @@ _OFF_BY_ONE = {
         ("a team's last sums lost", "matmul long_rows", "reshape(-1, 4)[i]", "reshape(-1, 4)[i and i - 1]"),
     ],
     "matmul/tiled.py": [
-        ("one chunk too many", "matmul [33-Q8", "chunk + 1 < chunks", "chunk + 1 <= chunks"),
+        ("one chunk too many", "matmul [33-Q8", "index + 1 < chunks", "index + 1 <= chunks"),
         ("one token too many", "matmul groups", "mask=places < tile.size", "mask=places <= tile.size"),
+        ("columns out of order", "matmul [33-Q8", "// 2 + pair)", "// 2 + (pair ^ 1))"),
         ("a full tile lost", "moe one_expert", "tile.size <= most", "tile.size < most"),
     ],
     "moe/gpu.py": [("slot 0 skipped", "moe skipped", "slot >= 0", "slot > 0")],
@@ -219,7 +222,7 @@ _OFF_BY_ONE = {
 }  # fmt: skip
 OFF_BY_ONE = [Mutant(name, file, *rest) for file, rows in _OFF_BY_ONE.items() for name, *rest in rows]
 
-_WAIT = re.compile(r"^ +(?:simt\.)?((?:barrier|await_copies)\(\))", re.MULTILINE)
+_WAIT = re.compile(r"^ +(?:simt\.)?((?:barrier|await_copies)\((?:for_mma=True)?\))", re.MULTILINE)
 _WAITING = {
     "attention/gpu.py": "attention prefill",
     "attention/softmax.py": "attention prefill",
@@ -227,6 +230,7 @@ _WAITING = {
     "delta/prefill_gpu.py": "delta prefill",
     "delta/spans_gpu.py": "delta prefill",
     "indexer/top_gpu.py": "indexer top_rows",
+    "matmul/expand.py": "matmul expanded[IQ2",
     "matmul/in_bytes.py": "moe [1-IQ2",
     "matmul/matvec.py": "matmul [1-IQ2",
     "matmul/product.py": "matmul long_rows",

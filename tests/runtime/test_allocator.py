@@ -31,7 +31,7 @@ def test_a_program_with_a_callback_is_compiled_once_and_its_arguments_cost_no_py
 
         fixed, carried, calls = [jnp.ones(2) for _ in range(count)], jnp.zeros(2), []
         caplog.clear()
-        replay = Replay(step, (fixed, carried, jnp.asarray(0)), programs.STEPPING, programs.compilers)
+        replay = Replay(step, (fixed, carried, jnp.asarray(0)), programs.STEPPING)
         for number in (3, np.int32(3), jnp.asarray(3)):  # weak types, in and out, make no other program
             carried, _ = replay(fixed, carried, number)
         sys.setprofile(lambda _, event, __: calls.append(event))

@@ -186,11 +186,12 @@ def test_a_snapshot_holds_the_drafters_state(engine, start, tmp_path):
 
 
 @pytest.mark.slow
-def test_once_it_is_ready_nothing_compiles(tiny_granite, start):
+def test_it_answers_while_it_warms_up_and_then_nothing_compiles(tiny_granite, start):
     engine = ds4jax.load(tiny_granite, context=640, prefill_chunk=128, parallel=2, dtype="float32")
     early = Client(scheduler := start(engine, spec=2, warms_up=True), text(0, 9))
     assert (scheduler.status().healthy, scheduler.status().starting) == (False, "compiling")
-    assert early.tokens and scheduler.status().healthy
+    assert early.tokens and scheduler.status().starting and until(lambda: scheduler.status().healthy)
+    assert Client(scheduler, text(0, 9)).tokens == early.tokens
     for client in [*mixed(scheduler), *(Client(scheduler, text(0, 600), boundaries=[300]) for _ in range(2))]:
         assert client.end.reason == "length"
     assert scheduler.status().late_compiles == 0

@@ -27,7 +27,9 @@ def token(prompt, seed, index):
 
 
 class Worker:
-    """Beside its model, a file named `downloading` or `slow` holds it up, and one named `broken` ends it."""
+    """Beside its model, a file named `downloading` or `slow` holds it up, and one named `broken` ends it. With one
+    named `cold`, it answers but never ends its warm-up.
+    """
 
     def __init__(self):
         self.inbox, self.requests, self.begun, self.decoded = queue.SimpleQueue(), {}, set(), 0
@@ -54,7 +56,7 @@ class Worker:
         self.channel.send(Planned(9999, SLOTS, 100, VOCABULARY, "granitemoe"))
         self.channel.send(Shown(Status(starting="compiling", progress=0.5), False, [b"\0\1", b"\2\2"]))
         self.wait_while("slow")
-        self.channel.send(Ready(self.model.read_text(), "scripted"))
+        self.channel.send(Ready(self.model.read_text(), "scripted", warm=not self.model.with_name("cold").exists()))
         if self.model.with_name("broken").exists():
             time.sleep(0.02)
             os._exit(3)

@@ -216,6 +216,15 @@ def test_a_load_that_cannot_be_sent_is_an_error_and_no_hang(rig, monkeypatch):
         backend.close()
 
 
+def test_a_worker_that_warms_up_answers_and_may_die_of_a_request(rig):
+    (rig.folder / "cold").touch()
+    load, planned = Load(str(rig.folder / "model"), {}), []
+    backend = supervisor.Supervisor(load, lambda *_: planned.append(True), queue_size=4, stall_seconds=0)
+    with contextlib.closing(backend):
+        assert until(lambda: planned) and Client(backend, [GOOD, 0], 3).is_whole and not backend.status().healthy
+        assert Client(backend, [CRASH, 2, 1], 5).is_whole and backend.status().restarts == 1
+
+
 def test_closing_does_not_wait_for_a_load(rig):
     rig.start()
     (rig.folder / "slow").touch()

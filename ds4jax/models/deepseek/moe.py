@@ -36,5 +36,5 @@ class Moe(nnx.Module):
 
     @jax.named_scope("moe")
     def __call__(self, x: Hidden, tokens: Int32[Array, "batch tokens"], experts: Experts) -> Hidden:
-        logits, hidden = self.inputs(x)
+        logits, hidden = self.inputs(x, apart=True)
         return self.shared_out(hidden) + experts(x, self._choose(logits, tokens), self.limit)

@@ -56,7 +56,7 @@ class Engram(nnx.Module):
         c, shape = self.config, batch.tokens.shape
         tokens, own = look_back(take_slots(ring, batch.slots), batch.tokens, batch, 1)
         ngrams = jnp.where(batch.places[..., None] >= jnp.arange(c.ngram_size), jnp.stack(tokens, -1), -1)
-        rows = self.table.look_up(ngrams, self.hashes, count=c.engram_columns)
+        rows = self.table.look_up(ngrams, self.hashes, count=c.engram_columns, line=batch.table_line, after=streams)
         keys, value = jnp.split(
             self.project(rows.reshape(*shape, -1)).reshape(*shape, -1, c.embed), [c.streams], axis=2
         )

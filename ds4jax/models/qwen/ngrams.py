@@ -53,7 +53,8 @@ class Ngrams(nnx.Module):
         # With this xor, the zeros of a fresh ring stand for the end token.
         tokens, earlier = look_back(own[0], batch.tokens ^ c.ngram_end, batch, 1)
         ngrams = jnp.where(batch.valid[..., None], jnp.stack(tokens, -1) ^ c.ngram_end, -1)
-        rows = self.table.look_up(ngrams, functools.partial(hashed_rows, c), count=len(c.hash_sizes))
+        rows_of = functools.partial(hashed_rows, c)
+        rows = self.table.look_up(ngrams, rows_of, count=len(c.hash_sizes), line=batch.table_line, after=streams)
 
         keys, values = map(jnp.asarray, self.inputs(rows.reshape(*shape, -1)))
         match = (self.key_norm(keys.reshape(streams.shape)) * self.query_norm(streams)).sum(-1) * c.embed**-0.5
