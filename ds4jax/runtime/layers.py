@@ -89,18 +89,15 @@ class Layers:
         """Starts to, side by side. Returns each layer's program. `batch` is on the device."""
         if (key := shapes_of(batch, caches[0])) not in self._compiled:
             carry = steps.carry_shapes(self._carry, batch.tokens.shape, sharding=batch.tokens.sharding)
-            kinds, by_layer, device = {}, [], batch.tokens.device
+            kinds, by_layer, (device,) = {}, [], batch.tokens.devices()
             for place, (block, (_, index, owner)) in enumerate(self._layers):
                 pool, cache = self._pools[index], steps.cache_of(caches, place, owner)
                 if (kind := (index, shapes_of(block, cache, own := self._numbers[place]))) not in kinds:
                     operands = block, pool, cache, carry, batch, own
                     with checking(self._checker):
                         traced = self._run_block.trace(*operands)
-                        compile = (
-                            executables.compiler_of(traced, device)
-                            if device.platform == "gpu"
-                            else traced.lower().compile
-                        )
+                        on_gpu = device.platform == "gpu"
+                        compile = executables.compiler_of(traced, device) if on_gpu else traced.lower().compile
                     kinds[kind] = programs.start_compiling(compile)
                 by_layer.append(kinds[kind])
             self._compiled[key] = by_layer

@@ -19,12 +19,10 @@ from pallas_kernels import simt
 from pallas_kernels.matmul.byte_decoders import BYTE_DECODERS
 from pallas_kernels.matmul.decoder import PIECE, Raw
 from pallas_kernels.matmul.pairs import merge_last
-from pallas_kernels.matmul.product import Product, Tiling, copy_table, team_sum
+from pallas_kernels.matmul.product import Product, Tiling, copy_table
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
 STEP_COLUMNS = 256  # of which a member has four runs of two pieces
-FEW_BLOCKS = 264  # with no more, two warps share their rows, and take half of the columns each
-ONE_ROUND_STEPS = 5  # if that is all of a warp's, it asks for them at once
 LARGEST = 127 * 256
 ROUNDER = 1.5 * 2**23 + 128  # added to a float, it leaves the nearest integer, plus 128, in the low bits
 
@@ -49,16 +47,13 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
     """`matvec` for tiles of one token."""
     decoder, rows_per_thread = BYTE_DECODERS[product.matrix.format.name], product.rows_per_thread(1)
     block_rows, steps = WARPS * 8 * rows_per_thread, product.matrix.columns // STEP_COLUMNS
-    team = 2 if tiling.tiles * pl.cdiv(product.matrix.rows, block_rows) <= FEW_BLOCKS and steps % 2 == 0 else 1
-    block_rows, own_steps = block_rows // team, steps // team
     row_tiles, passes = pl.cdiv(product.matrix.rows, block_rows), np.arange(0, steps, THREADS // 16)
     zeros_row = THREADS // 16 * passes.size
-    at_once = decoder.round_steps > 1 and own_steps <= ONE_ROUND_STEPS
-    round_steps, table = own_steps if at_once else math.gcd(own_steps, decoder.round_steps), decoder.table
+    round_steps, table = math.gcd(steps, decoder.round_steps), decoder.table
     turns, fetch_half = range(round_steps), None if round_steps % 2 else decoder.fetch_half
 
     def kernel(block: Array, x_gmem: jax.Ref, store_gmem: jax.Ref, table_gmem: jax.Ref, *refs: jax.Ref) -> None:
-        *tables, out_gmem, table_smem, bytes_smem, scales_smem, sums_smem = refs
+        *tables, out_gmem, table_smem, bytes_smem, scales_smem = refs
         me, tile = simt.thread(), tiling.locate(lax.div(block, row_tiles), *tables)
         source, target = tile.rows(simt.full((), 0))
         column = simt.minimum((me.id >> 4) + passes, steps - 1) * STEP_COLUMNS
@@ -69,19 +64,14 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
 
         @pl.when(tile.size > 0)
         def _() -> None:
-            first_row = (8 * (me.warp >> (team - 1)) + me.quad) * rows_per_thread + lax.rem(
-                block, row_tiles
-            ) * block_rows
+            first_row = (8 * me.warp + me.quad) * rows_per_thread + lax.rem(block, row_tiles) * block_rows
             starts, mine = product.row_starts(first_row, 1), (me.quad >> 1).equals(me.member)
-            first_step = (me.warp & (team - 1)) * own_steps if team > 1 else 0
 
             def share(index: Array | int, i: int) -> tuple[Registers, Registers]:
                 """The step, and the quarter of it, that this thread takes in turn `i` of a round."""
                 if fetch_half:
-                    return (me.member >> 1) + first_step + (index * round_steps + (i & ~1)), 2 * (me.member & 1) + (
-                        i & 1
-                    )
-                return simt.full((), index * round_steps + i) + first_step, me.member
+                    return (me.member >> 1) + (index * round_steps + (i & ~1)), 2 * (me.member & 1) + (i & 1)
+                return simt.full((), index * round_steps + i), me.member
 
             def fetch(index: Array | int) -> list[Raw]:
                 read, shares = product.reader(store_gmem, tile.slot, starts), [share(index, i) for i in turns]
@@ -109,7 +99,7 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
                 ahead = fetch(index + 1)
                 return multiply(index, *carry), ahead
 
-            carry, rounds = (simt.full((1, 2, 1, 2), 0.0), fetch(0)), own_steps // round_steps
+            carry, rounds = (simt.full((1, 2, 1, 2), 0.0), fetch(0)), steps // round_steps
             if decoder.codebook:
                 copy_table(table_gmem, table_smem, me)
             _stage(pairs, decoder.order, bytes_smem, scales_smem, me)
@@ -117,10 +107,8 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
             if rounds > 1:
                 carry = lax.fori_loop(0, rounds - 1, run_round, carry)
             total = multiply(rounds - 1, *carry)
-            total = team_sum(total, team, sums_smem) if team > 1 else total
             total = simt.warp_reduce(jnp.add, 256.0 * total[..., :1] + total[..., 1:], (1, 2))
-            writes = (me.member | (me.warp & (team - 1))).equals(0)
-            simt.store(out_gmem, target, first_row, product.finish(total), mask=writes)
+            simt.store(out_gmem, target, first_row, product.finish(total), mask=me.member.equals(0))
 
     return simt.Job(
         f"in_bytes_{product.matrix.format.name}_{product.matrix.rows}x{product.matrix.columns}",
@@ -132,7 +120,6 @@ def in_bytes(x: Array, store: Array, product: Product, tiling: Tiling, dtype: DT
             simt.shared(1, table.size, jnp.int32),
             simt.shared(zeros_row + 1, THREADS, jnp.int32),
             simt.shared(zeros_row, 4, jnp.float32),
-            simt.shared(WARPS if team > 1 else 1, 32 * 4, jnp.float32),
         ),
         weights=() if tiling.tables else (store,),
     )

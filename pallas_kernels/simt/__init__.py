@@ -36,6 +36,7 @@ from pallas_kernels.simt.memory import (
     copy_async,
     increment,
     load,
+    load_tiles,
     order_loads,
     prefetch,
     store,

@@ -110,17 +110,21 @@ def load(
     return Registers(value, (*access.shape, words))
 
 
-def load_tiles(ref_smem: jax.Ref, row: Operand, column: Operand, offset: Any) -> Registers:
+def load_tiles(ref_smem: jax.Ref, row: Operand, column: Operand, offset: Any, *, transposed: bool = False) -> Registers:
     """Four 8 × 8 tiles of bfloat16 for each warp, as `[..., 4]` pairs. Its thread `8t + q` names row q of tile t, which
-    quad q gets.
+    quad q gets; or, if `transposed`, it gets column q.
     """
     access = _Access(ref_smem, row, column, offset, 8)
 
     def twin(*operands: Any) -> np.ndarray:
-        return access.read(*operands).reshape(-1, 4, WARPS, 4, 8).transpose(0, 3, 2, 4, 1).reshape(-1, THREADS)
+        tiles = np.ascontiguousarray(access.read(*operands).reshape(-1, 4, WARPS, 4, 8).transpose(0, 3, 2, 4, 1))
+        if transposed:
+            tiles = np.ascontiguousarray(tiles.view(np.int16).swapaxes(-1, -2)).view(np.int32)
+        return tiles.reshape(-1, THREADS)
 
     def build(memref: ir.Value, *place: list) -> list:
-        text, places = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4", access.addresses(memref, *place)
+        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0,$1,$2,$3}}, [$4"
+        places = access.addresses(memref, *place)
         return [x for base, offset in places for x in lowering.ptx(f"{text}+{offset}];", [base], [jnp.int32] * 4)]
 
     return Registers(primitive(twin, build, access.inputs, 4 * access.offsets.size, jnp.int32), (*access.shape, 4))

@@ -56,7 +56,7 @@ def attend_early(out: Array, operands: tuple[Any, ...], keys: Rows, values: Rows
     heads = queries.shape[0] // len(positions)
     group = heads // key_heads
     size = min(MAX_TILE_TOKENS, TILE_HEADS // group)
-    tiles, sixty_fours, evens = pl.cdiv(tokens, size), np.arange(0, width, 64), np.arange(0, 8, 2)
+    tiles, evens = pl.cdiv(tokens, size), np.arange(0, 8, 2)
 
     def body(block: Array, slots_gmem: jax.Ref, positions_gmem: jax.Ref, gates: Partial, *refs: jax.Ref) -> None:
         queries_gmem, selected_gmem, keys_gmem, values_gmem, out_gmem, seen_smem, keys_smem, values_smem = refs
@@ -74,31 +74,29 @@ def attend_early(out: Array, operands: tuple[Any, ...], keys: Rows, values: Rows
         def stage(tile: Array | int) -> None:
             key, column, halves = 8 * me.warp + (me.quad >> 2), 8 * (me.id & 15), np.arange(0, width, 128)[:, None]
             rows = (simt.minimum(key + evens + tile * TILE_KEYS, last) + slot * capacity) * key_heads + key_head
-            copies = (keys_gmem, keys_smem, 32 * (key & 1)), (values_gmem, values_smem, 16 * me.warp)
+            copies = (keys_gmem, keys_smem, 32 * (key & 1)), (values_gmem, values_smem, 16 * me.warp + 8 * (key & 1))
             for source, target, swizzle in copies:
-                place = tile & 1, key * width + (column ^ swizzle), halves + evens * width
+                place = 0, (key + (tile & 1) * TILE_KEYS) * width + (column ^ swizzle), halves + evens * width
                 simt.copy_async(source, (rows, column, halves), target, place)
 
         def match(buffer: Array, q: Registers) -> Registers:
             scores = simt.full((1, 2, 4, 2), 0.0)
-            start = (8 * (me.quad >> 1) + (me.quad & 1)) * width + 8 * me.member
+            start = (8 * (me.quad >> 1) + (me.quad & 1) + buffer * TILE_KEYS) * width + 8 * me.member
             for piece in range(width // 32):
                 offsets = evens * width + 64 * (piece // 2)
-                k = simt.load(keys_smem, buffer, start + 32 * ((me.quad ^ piece) & 1), offsets, width=8)
+                k = simt.load(keys_smem, 0, start + 32 * ((me.quad ^ piece) & 1), offsets, width=8)
                 scores = simt.mma(scores, q[..., 4 * piece : 4 * piece + 4], k)
             return scores.reshape(2, 8)
 
         def add_values(buffer: Array, total: Registers, shares: Registers) -> Registers:
-            """A member reads its own eight keys, and a quad eight of each 64 columns."""
-            start, parts = 8 * me.member * width + ((8 * me.quad) ^ (16 * me.member)), []
-            for i, offset in enumerate(sixty_fours):
-                part = total[:, :, 8 * i : 8 * i + 8]
-                for half in (0, 1):
-                    v = simt.load(values_smem, buffer, start, (4 * half + np.arange(4)) * width + offset, width=8)
-                    pairs = simt.permute_bytes(v[::2, :, None], v[1::2, :, None], np.array([0x5410, 0x7632]))
-                    part = simt.mma(part, shares[..., 2 * half : 2 * half + 2], pairs.reshape(2, 8).transpose(1, 0))
-                parts.append(part)
-            return simt.stack(parts, 2).reshape(*total.shape)
+            """A tile of 8 × 8 values has two of each member's keys."""
+            row, pair = me.id & 7, (me.id >> 3) & 3
+            start = (8 * (row >> 1) + (row & 1) + 2 * pair + buffer * TILE_KEYS) * width + 8 * row
+            tiles = (
+                simt.load_tiles(values_smem, 0, start ^ (i & 56), np.array([i & ~56]), transposed=True)
+                for i in range(0, width, 8)
+            )
+            return simt.stack([simt.mma(total[:, :, i : i + 1], shares, v)[:, :, 0] for i, v in enumerate(tiles)], 2)
 
         @pl.when(last >= 0)
         def _() -> None:
@@ -113,9 +111,10 @@ def attend_early(out: Array, operands: tuple[Any, ...], keys: Rows, values: Rows
             def run_tile(tile: Array, softmax: Softmax) -> Softmax:
                 simt.await_copies()  # also: everyone has finished with the buffer that is filled next
                 pl.when((tile + 1) * TILE_KEYS <= last)(lambda: stage(tile + 1))
+                scores = match(tile & 1, q) * width**-0.5
                 counts = simt.load(seen_smem, step, 2 * me.member + tile * (TILE_KEYS // RATIO), width=2)
                 seen = (simt.unpack_pairs(counts)[..., None] > np.arange(float(RATIO))).reshape(2, 8)
-                softmax, shares = softmax.weigh(simt.where(seen, match(tile & 1, q) * width**-0.5, NOTHING))
+                softmax, shares = softmax.weigh(simt.where(seen, scores, NOTHING))
                 return softmax._replace(total=add_values(tile & 1, softmax.total, shares))
 
             softmax = lax.fori_loop(0, lax.div(last, TILE_KEYS) + 1, run_tile, Softmax.empty(width))
@@ -123,17 +122,15 @@ def attend_early(out: Array, operands: tuple[Any, ...], keys: Rows, values: Rows
             real = wanted < simt.where(softmax.best.equals(NOTHING), 0, count)  # padding and late tokens saw no key
             step, head = locate(simt.where(real, wanted, 0))  # again, for there were no registers to keep them in
             token = step + tile_tokens[0]
-            runs = softmax.total.reshape(2, -1, 8, 2).transpose(1, 0, 3, 2)
-            for i, offset in enumerate(sixty_fours):
-                starts = (head * (2 * width) + 16 * me.member)[:, None]
-                gate = gates.load(token[:, None], starts, width + offset + np.arange(0, 16, 4), width=4)
-                run = runs[i] * scale[:, None, None] * simt.sigmoid(gate).reshape(2, 2, 8)
-                rows = (token * heads + head)[:, None]
-                simt.store(out_gmem, rows, 16 * me.member, run, offset + np.array([0, 8]), mask=real[:, None])
+            for i in range(0, width // 8, 8):
+                starts, offsets = (head * (2 * width) + 2 * me.member)[:, None], 8 * np.arange(i, i + 8)
+                gate = gates.load(token[:, None], starts, width + offsets, width=2)
+                run = softmax.total[0, :, i : i + 8] * scale[:, None, None] * simt.sigmoid(gate)
+                simt.store(out_gmem, (token * heads + head)[:, None], 2 * me.member, run, offsets, mask=real[:, None])
 
     out_ref = jax.new_ref(out)
     seen = simt.shared(size, pl.cdiv(end // RATIO, 8 * THREADS) * 8 * THREADS, jnp.bfloat16)
-    scratch = seen, *[simt.shared(2, TILE_KEYS * width, jnp.bfloat16)] * 2
+    scratch = seen, *[simt.shared(1, 2 * TILE_KEYS * width, jnp.bfloat16)] * 2
     operands = slots, *operands, as_matrix(keys), as_matrix(values), out_ref
     simt.run(simt.Job("mask_blocks", batch * tiles * key_heads, body, operands, scratch=scratch))
     return jax.freeze(out_ref)

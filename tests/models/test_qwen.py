@@ -37,6 +37,7 @@ from tests.reliability.subjects import quick_convert
 from tests.runtime.drafters.watched import watched_head
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
+PROMPT = "Why is the sky blue?"
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 TOKENS[5] = TOKENS[31] = TOKENS[32] = TOKENS[269] = END
 
@@ -205,7 +206,7 @@ def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want)
 @pytest.mark.parametrize("spec", [0, 3])
 def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeypatch, spec):
     """A prefetching engine has the loop that a GPU has. One read is slower than a kernel will wait, and one fails."""
-    want = engine.generate(TOKENS[:40], **(manner := GREEDY | {"spec": spec})).tokens
+    want = engine.generate(PROMPT, **(manner := GREEDY | {"spec": spec, "raw": True})).tokens
     words, faults = DiskTable._words, []  # noqa: SLF001
 
     def read(table, *request):
@@ -222,12 +223,12 @@ def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeyp
         shards[0], ple_gguf=shards[1], context=64, prefill_chunk=32, expert_cache=12, host_cache=999
     )
     faults.append(lambda: time.sleep(0.2))
-    assert looping.generate(TOKENS[:40], **manner).tokens == want and not faults
+    assert looping.generate(PROMPT, **manner).tokens == want and not faults
     faults += [fail] * 99
     with pytest.raises(Ds4jaxError, match="the disk is gone"):
-        looping.generate(TOKENS[:40], **manner).tokens  # noqa: B018
+        looping.generate(PROMPT, **manner).tokens  # noqa: B018
     faults.clear()
-    assert looping.generate(TOKENS[:40], **manner).tokens == want
+    assert looping.generate(PROMPT, **manner).tokens == want
 
 
 def test_8_bit_caches_with_experts_of_two_sizes_streamed_from_a_checkpoint(want, tmp_path):

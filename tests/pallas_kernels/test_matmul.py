@@ -44,15 +44,22 @@ def test_token_tile_edges(tokens):
 
 @pytest.mark.parametrize("name", [name for name in WEIGHT_FORMATS if FORMATS[name].block_values > 1])
 def test_a_matrix_expanded(name):
+    """The scale, the offset and the weight each lose up to 2⁻⁸, of at most 2, 1 and 1 times a block's largest."""
     matrix = random_matrix(np.random.default_rng(0), name, BLOCK_ROWS + 1, 512)
-    assert_near(on_kernels(lambda backend: expand(matrix)), matrix.decode(), TOLERANCE)
+    got, want = np.float32(on_kernels(lambda backend: expand(matrix))), np.asarray(matrix.decode())
+    errors, largest = (np.abs(x).reshape(-1, 32).max(1) for x in (got - want, want))
+    assert (errors <= 2**-6 * largest).all()
 
 
 def test_a_long_prefill_in_groups_and_with_swiglu():
-    check("Q4_K", gpu.EXPANDING_TOKENS, rows=3 * 24, columns=256, groups=3)
+    """Against the expanded weights, so only the order of sums differs."""
     rng = np.random.default_rng(0)
-    args = normal(rng, gpu.EXPANDING_TOKENS, 128), [Projection(random_matrix(rng, "Q8_0", 18, 128), limit=1.0)]
-    assert_near(on_kernels(project, *args)[0].total(), project(*args, backend="reference")[0].total(), 2 * TOLERANCE)
+    matrix, x = random_matrix(rng, "Q4_K", 3 * 24, 256), normal(rng, gpu.EXPANDING_TOKENS, 3, 256)
+    weights = np.float64(on_kernels(lambda backend: expand(matrix)))
+    want = np.einsum("tgc,grc->tgr", x, weights.reshape(3, 24, -1)).reshape(len(x), -1)
+    assert_near(on_kernels(matmul, x.reshape(len(x), -1), matrix, groups=3), want, 1e-4)
+    (got,) = on_kernels(project, x[:, 0], [Projection(matrix, limit=1.0)])
+    assert_near(got.total(), swiglu(*np.split(x[:, 0] @ weights.T, 2, axis=1), 1.0), 1e-4)
 
 
 @pytest.mark.slow

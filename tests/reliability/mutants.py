@@ -124,7 +124,6 @@ _OFF_BY_ONE = {
     "matmul/in_bytes.py": [
         ("inputs staged past the row", "moe [1-IQ2", "passes, steps - 1)", "passes, steps)"),
         ("the largest input overflows", "moe [1-IQ2", "127 * 256", "128 * 256"),
-        ("a team's warps take the same columns", "moe [1-IQ2", "* own_steps if", "* 0 if"),
     ],
     "matmul/matvec.py": [
         ("one step too many", "matmul [1-Q2_K", "step + first_step < steps", "step + first_step <= steps"),
