@@ -14,7 +14,7 @@ from ds4jax.experts.pool import Layer, Pool
 from ds4jax.experts.prefetcher import Prefetcher
 from ds4jax.memory import plan
 from ds4jax.models.base import Batch, LayerCache, Model, Routes, places
-from ds4jax.runtime import executables, programs, steps
+from ds4jax.runtime import programs, steps
 from ds4jax.runtime.faults import raise_first_fault
 from ds4jax.runtime.steps import Caches, Carry, Tap
 from pallas_kernels.checker import Checker
@@ -89,16 +89,13 @@ class Layers:
         """Starts to, side by side. Returns each layer's program. `batch` is on the device."""
         if (key := shapes_of(batch, caches[0])) not in self._compiled:
             carry = steps.carry_shapes(self._carry, batch.tokens.shape, sharding=batch.tokens.sharding)
-            kinds, by_layer, (device,) = {}, [], batch.tokens.devices()
+            kinds, by_layer = {}, []
             for place, (block, (_, index, owner)) in enumerate(self._layers):
                 pool, cache = self._pools[index], steps.cache_of(caches, place, owner)
                 if (kind := (index, shapes_of(block, cache, own := self._numbers[place]))) not in kinds:
                     operands = block, pool, cache, carry, batch, own
                     with checking(self._checker):
-                        traced = self._run_block.trace(*operands)
-                        on_gpu = device.platform == "gpu"
-                        compile = executables.compiler_of(traced, device) if on_gpu else traced.lower().compile
-                    kinds[kind] = programs.start_compiling(compile)
+                        kinds[kind] = programs.start_compiling(self._run_block.lower(*operands).compile)
                 by_layer.append(kinds[kind])
             self._compiled[key] = by_layer
         return self._compiled[key]

@@ -82,9 +82,8 @@ class DiskTable:
                 self._error = error
             self._link.reply(outputs[1], np.array([self._error is None], np.int32), context)
 
-        words, read = buffer_callback(serve, (like, jax.ShapeDtypeStruct((1,), jnp.int32)), vmap_method="sequential")(
-            keys
-        )
+        call = buffer_callback(serve, (like, jax.ShapeDtypeStruct((1,), jnp.int32)), vmap_method="sequential")
+        words, read = call(keys)
         return words, read[0] > 0
 
     def _by_mailbox(
@@ -98,12 +97,11 @@ class DiskTable:
         manner: Any = {"width": width, "backend": backend}
         step = mailbox.post(address, line.step, jnp.append(len(keys), keys), **manner) - 1
 
-        def receive(_: Any) -> tuple[Array, Array]:
-            return mailbox.receive(address, step, step >= 0, after, count=len(keys), **manner)[:2]
+        def receive(earlier: Array) -> tuple[Array, Array]:
+            return mailbox.receive(address, step, step >= 0, earlier, count=len(keys), **manner)[:2]
 
-        # A kernel soon gives up, and the disk may take longer.
-        start = lax.empty((len(keys), width), jnp.int32), jnp.array(False)
-        rows, _ = lax.while_loop(lambda got: ~got[1] & (step >= 0), receive, start)
+        # A kernel soon gives up, and the disk may take longer. Each try reads the last, or XLA would make only one.
+        rows, _ = lax.while_loop(lambda got: ~got[1] & (step >= 0), lambda got: receive(got[0]), receive(after))
         return jnp.where(step >= 0, rows[:, : count * size], 0), (rows[0, -1] > 0) | (step < 0)
 
     def look_up(
@@ -134,10 +132,8 @@ class DiskTable:
         if (step := int(flags[layout.READY])) != flags[layout.POSTED]:
             rows_of, key_size, box = self._asks
             report = box[layout.FIRST_REPORT + step % layout.RING]
-            asked, rows = (
-                report[1:][: report[0] * key_size].reshape(-1, key_size),
-                box[layout.FIRST_MASK :][: report[0]],
-            )
+            asked = report[1:][: report[0] * key_size].reshape(-1, key_size)
+            rows = box[layout.FIRST_MASK :][: len(asked)]
             try:
                 words = self._words(asked, rows_of).reshape(len(rows), -1)
                 rows[:, : words.shape[1]] = words

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import pickle
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from pallas_kernels import host, kept
+from pallas_kernels.binaries import encoding
 from pallas_kernels.binaries.tasks import Binary, Task
 
 FORMAT = "kernels-v2"
@@ -45,10 +45,10 @@ def _start() -> subprocess.Popen[bytes]:
 def _ask(builder: subprocess.Popen[bytes], task: Task) -> list[Binary]:
     assert builder.stdin and builder.stdout
     try:
-        pickle.dump((task, task.key), builder.stdin)
+        builder.stdin.write(encoding.encode((task, task.key)))
         builder.stdin.flush()
-        answer = pickle.load(builder.stdout)
-    except (EOFError, OSError, pickle.UnpicklingError):
+        answer: list[Binary] | str = msgspec.json.decode(builder.stdout.readline(), type=list[Binary] | str)
+    except (OSError, msgspec.DecodeError):
         builder.kill()
         raise RuntimeError(f"the process that builds {task.name} ended with status {builder.wait()}") from None
     if isinstance(answer, str):

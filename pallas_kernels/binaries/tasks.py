@@ -14,6 +14,7 @@ import jaxlib
 import numpy as np
 from jax.extend import backend
 
+from pallas_kernels.binaries import encoding
 from pallas_kernels.binaries.overlap import overlapping
 from pallas_kernels.simt import launch
 from pallas_kernels.simt.launch import Kernel
@@ -49,8 +50,6 @@ def _shapes(tree: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """It can be pickled. The `repr` of its options must be the same in every process."""
-
     module: str
     name: str
     operands: tuple[Any, dict[str, Any]]  # their shapes
@@ -75,8 +74,7 @@ class Task:
 
     @property
     def key(self) -> str:
-        fields = vars(self) | {"operands": jax.tree.flatten(self.operands)}
-        return hashlib.sha256(repr((fields, _SOURCE, jax.__version__, jaxlib.__version__)).encode()).hexdigest()
+        return hashlib.sha256(encoding.encode((self, _SOURCE, jax.__version__, jaxlib.__version__))).hexdigest()
 
 
 def traced[Result](task: Task, run: Callable[[], Result]) -> tuple[Result, dict[int, Call]]:

@@ -25,7 +25,7 @@ class Weights:
         return (random_matrix(self.rng, "F32", 18, 3),), (12, 6)
 
     def table(self, _):
-        return SimpleNamespace(look_up=lambda keys, *_, count: jnp.sin(keys[..., None, :]))
+        return SimpleNamespace(look_up=lambda keys, *_, **__: jnp.sin(keys[..., None, :]))
 
 
 def test_lowering_the_position_undoes_tokens_exactly():

@@ -37,7 +37,6 @@ from tests.reliability.subjects import quick_convert
 from tests.runtime.drafters.watched import watched_head
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
-PROMPT = "Why is the sky blue?"
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 TOKENS[5] = TOKENS[31] = TOKENS[32] = TOKENS[269] = END
 
@@ -205,9 +204,13 @@ def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want)
 @pytest.mark.slow
 @pytest.mark.parametrize("spec", [0, 3])
 def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeypatch, spec):
-    """A prefetching engine has the loop that a GPU has. One read is slower than a kernel will wait, and one fails."""
-    want = engine.generate(PROMPT, **(manner := GREEDY | {"spec": spec, "raw": True})).tokens
-    words, faults = DiskTable._words, []  # noqa: SLF001
+    """One read is slower than a kernel will wait, and one fails."""
+
+    def answer(engine):
+        list(generation := engine.generate("Why is the sky blue?", raw=True, spec=spec, **GREEDY))
+        return generation.tokens
+
+    want, words, faults = answer(engine), DiskTable._words, []  # noqa: SLF001
 
     def read(table, *request):
         if threading.current_thread().name == "ds4jax-table" and faults:
@@ -219,16 +222,15 @@ def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeyp
 
     monkeypatch.setattr(DiskTable, "_words", read)
     monkeypatch.setattr(layout, "PATIENCE_SECONDS", 0.05)
-    looping = load_unoptimised(
-        shards[0], ple_gguf=shards[1], context=64, prefill_chunk=32, expert_cache=12, host_cache=999
-    )
+    looping = load_unoptimised(shards[0], ple_gguf=shards[1], context=64, prefill_chunk=32)
+    looping.loaded.pipeline.stages[0].whole = True  # the loop that a GPU has
     faults.append(lambda: time.sleep(0.2))
-    assert looping.generate(PROMPT, **manner).tokens == want and not faults
+    assert len(want) == 8 and answer(looping) == want and not faults
     faults += [fail] * 99
     with pytest.raises(Ds4jaxError, match="the disk is gone"):
-        looping.generate(PROMPT, **manner).tokens  # noqa: B018
+        answer(looping)
     faults.clear()
-    assert looping.generate(PROMPT, **manner).tokens == want
+    assert answer(looping) == want
 
 
 def test_8_bit_caches_with_experts_of_two_sizes_streamed_from_a_checkpoint(want, tmp_path):

@@ -1,5 +1,6 @@
 """Building kernels in other processes, keeping them, and launching them. On a GPU, every kernel's test does so too."""
 
+import functools
 import importlib.util
 import re
 import sys
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 from jax.extend import backend
 
+from benchmarks.cases import every_case
 from pallas_kernels import binaries, cpu, simt
-from pallas_kernels.binaries import assembling, builders, launching, overlap, tasks
+from pallas_kernels.binaries import assembling, builders, encoding, launching, overlap, tasks
 from pallas_kernels.moe import run_experts
 from pallas_kernels.paging import fetch
 from pallas_kernels.paging.directory import TALLY_SIZE
@@ -97,6 +99,30 @@ def test_whatever_changes_a_kernel_changes_its_number(folder, monkeypatch):
             patch.setattr(*change)
             seen.append(start())
     assert start() == seen[0] and len(set().union(*seen)) == 2 * len(seen)
+
+
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_a_builder_comes_to_the_same_kernels_for_every_operation(folder, monkeypatch, tokens):
+    sent = []
+    monkeypatch.setattr(builders, "build", lambda task: sent.append(task) or task.key)
+    with starts(object()):
+        for case in every_case(tokens, 1):
+            jax.eval_shape(functools.partial(case.operation, backend="gpu"), *jax.eval_shape(case.operands))
+    numbers = {}
+    for task in map(encoding.decode, map(encoding.encode, sent)):
+
+        def run(args, named, task=task):
+            numbers.update(dict.fromkeys(tasks.traced(task, lambda: task.function(*args, **named))[1], task.key))
+
+        jax.eval_shape(run, *task.operands)
+    assert len(sent) > 30 and numbers == launching.builds
+
+
+def test_a_line_makes_only_this_packages_records():
+    with pytest.raises(TypeError, match="cannot be given a SimpleNamespace"):
+        encoding.encode([SimpleNamespace()])
+    with pytest.raises(KeyError):
+        encoding.decode(b'["record", "fractions", "Fraction", 1]')
 
 
 def test_a_builder_that_fails_or_dies_fails_only_its_task(folder):
