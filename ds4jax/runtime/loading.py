@@ -136,11 +136,8 @@ def _load_stage(
         pools = streaming_pools(files, plan.pools, profile, device, compute.backend, advance, options.pool_workers)
     else:
         pools = tuple(resident_pool(files, own, device, compute.backend, advance) for own in plan.pools)
-    weights, last = (
-        FileWeights(files, device, advance, tensors, compute.backend),
-        layers.stop == len(files.expert_layouts),
-    )
-    footprint = footprint_of(files, compute, 1, 1)
+    weights = FileWeights(files, device, advance, tensors, compute.backend)
+    footprint, last = footprint_of(files, compute, 1, 1), layers.stop == len(files.expert_layouts)
     with jax.default_device(device):
         model = ARCHITECTURES[files.architecture](files.config, weights, compute)
         model.blueprint, model.owners = Blueprint(files.architecture, files.config, compute), footprint.owners

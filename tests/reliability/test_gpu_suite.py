@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from tests.reliability import gpu_suite
+from pallas_kernels import simt
+from tests.reliability import faulty_kernel, gpu_suite
 
 CLEAN = "========= ERROR SUMMARY: 0 errors"
 RACE = """========= Error: Race reported between Read access at nvjet_sm90_tss+0xaf0
@@ -104,3 +105,8 @@ def test_no_file_that_launches_kernels_is_left_out():
     files = (gpu_suite.ROOT / "tests/pallas_kernels").glob("test_*.py")
     launching = {str(path.relative_to(gpu_suite.ROOT)) for path in files if "on_kernels" in path.read_text()}
     assert launching == set(gpu_suite.KERNEL_TESTS)
+
+
+def test_the_planted_fault_is_one():
+    with simt.interpret(), pytest.raises(Exception, match=r"[Rr]ace"):
+        faulty_kernel.main()
