@@ -1,9 +1,9 @@
 """Times the part of start-up that JAX's cache of compiled programs does not save: tracing and lowering for CUDA.
 
 It runs at DeepSeek V4 Flash's full shape, and needs no GPU and no weights. A program whose digest changes from one run
-to the next would be compiled again. Give a folder twice to see a second start.
+to the next would be compiled again. With no GPU the kernels are lowered here too, which a start leaves to its builders.
 
-python -m benchmarks.lowering [--cache FOLDER] [--chunks 2048] [--context 32768] [--layout NAME]
+python -m benchmarks.lowering [--chunks 2048] [--context 32768] [--layout NAME]
 """
 
 import argparse
@@ -130,12 +130,10 @@ def _report(files: ModelFiles, chunks: list[int], context: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--cache", help="JAX's cache folder, where lowered kernels are kept too")
     parser.add_argument("--chunks", type=int, nargs="*", default=[2048])
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--layout", choices=LAYOUTS, help="a few layers of this published file instead")
     args = parser.parse_args()
-    jax.config.update("jax_compilation_cache_dir", args.cache)
     with tempfile.TemporaryDirectory() as folder:
         path = write_hollow(Path(folder, "hollow.gguf"), LAYOUTS.get(args.layout, Layout(SHAPES["full"], {})))
         with contextlib.closing(open_model(path)) as files:

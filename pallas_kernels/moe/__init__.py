@@ -35,7 +35,6 @@ def run_experts(
     if backend == "gpu":  # which in decode saves the launch that adds
         out = gpu.run_experts(x, pool, slots, jnp.int32(0) if first is None else first, layout, limit, experts)
     else:
-        out = (cpu if backend == "cpu" else reference).run_experts(
-            x, pool, rows_of(slots, first), layout, limit, experts
-        )
+        run = (cpu if backend == "cpu" else reference).run_experts
+        out = run(x, pool, rows_of(slots, first), layout, limit, experts)
     return out.reshape(*slots.shape, -1)
