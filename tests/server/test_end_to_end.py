@@ -56,6 +56,7 @@ def test_a_kill_in_mid_stream_costs_no_client_a_token_and_ctrl_c_ends_both_proce
         assert list(answers) == want
         assert all(usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1 for usage in usages)
 
+        server.wait()  # the new worker answers while it warms up
         after, worker = server.get("/status")[1], server.worker()
         assert after["healthy"] and after["restarts"] == 1 and after["decoded_tokens"] > before["decoded_tokens"]
         assert after["drafted_tokens"] and after["late_compiles"] == 0
