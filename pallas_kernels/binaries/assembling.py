@@ -121,22 +121,32 @@ def buffers_of(ptx: str) -> list[int]:
     return [places[name] for name in re.findall(r"(?m)^\s*\.param .* (\w+_param_\d+)", ptx)]
 
 
-def _binary(number: int, call: Call, device: jax.Device, overlaps: bool) -> Binary:
-    kernel, ptx = call.kernel, _ptx(call, device, overlaps)
-    (entry,), (target,) = (re.findall(rf"\.{word} (\w+)", ptx) for word in ("entry", "target"))
-    name, ptxas = f"{entry}_{number:x}", shutil.which("ptxas", path=f"{mgpu.core.cuda_root}/bin") or "ptxas"
+def assembled(ptx: str, ptxas: str) -> tuple[bytes, str]:
+    """The machine code, and the report. Mosaic may name a later version of PTX than CUDA 12 knows, but uses none."""
+    (target,) = re.findall(r"\.target (\w+)", ptx)
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        text = re.sub(_BUFFER, "", ptx, flags=re.MULTILINE).replace(entry, name)
-        if 0 < (given_bytes := kernel.shared_bytes) <= MAX_STATIC_BYTES:
-            text, count = re.subn(_SHARED, rf".shared .align {launch.SHARED_ALIGNMENT} .b8 \1[{given_bytes}];", text)
-            given_bytes *= not count and ".shared" in text
-        source.write_text(text.replace("\n)", f", .param .s64 {overlap.PARAMETER})", 1))
+        source.write_text(ptx)
         result = subprocess.run([ptxas, "-v", f"-arch={target}", source, "-o", cubin], capture_output=True, text=True)
+        if known := re.search(r"Unsupported (\.version \S+); current version is '(.*)'", result.stderr):
+            return assembled(ptx.replace(known[1], f".version {known[2]}", 1), ptxas)
         if result.returncode:
-            raise RuntimeError(f"ptxas refused {kernel.name}: {result.stderr}")
-        shape = kernel.blocks, given_bytes, overlaps and bool(kernel.early), buffers_of(ptx)
-        return Binary(number, name, *shape, cubin.read_bytes(), result.stderr)
+            raise RuntimeError(f"ptxas refused it: {result.stderr}")
+        return cubin.read_bytes(), result.stderr
+
+
+def _binary(number: int, call: Call, device: jax.Device, overlaps: bool) -> Binary:
+    kernel, ptx = call.kernel, _ptx(call, device, overlaps)
+    (entry,), given_bytes = re.findall(r"\.entry (\w+)", ptx), kernel.shared_bytes
+    name, ptxas = f"{entry}_{number:x}", shutil.which("ptxas", path=f"{mgpu.core.cuda_root}/bin") or "ptxas"
+    text = re.sub(_BUFFER, "", ptx, flags=re.MULTILINE).replace(entry, name)
+    if 0 < given_bytes <= MAX_STATIC_BYTES:
+        text, count = re.subn(_SHARED, rf".shared .align {launch.SHARED_ALIGNMENT} .b8 \1[{given_bytes}];", text)
+        given_bytes *= not count and ".shared" in text
+    shape = kernel.blocks, given_bytes, overlaps and bool(kernel.early), buffers_of(ptx)
+    return Binary(
+        number, name, *shape, *assembled(text.replace("\n)", f", .param .s64 {overlap.PARAMETER})", 1), ptxas)
+    )
 
 
 def assemble(task: Task) -> list[Binary]:

@@ -160,6 +160,20 @@ def test_machine_code_is_built_with_no_card(folder, monkeypatch, architecture):
             assert binary.overlaps == (architecture != "8.6") and not binary.shared_bytes
 
 
+def test_an_older_assembler_is_given_its_own_version_of_ptx(tmp_path):
+    (ptxas := tmp_path / "ptxas").write_text(
+        """#!/bin/sh
+        grep -q 'version 9.0' "$3" && echo "fatal : Unsupported .version 9.0; current version is '8.8'" >&2 && exit 1
+        grep -q wrong "$3" && echo "no such instruction" >&2 && exit 1
+        cp "$3" "$5"
+        """
+    )
+    ptxas.chmod(0o700)
+    assert assembling.assembled(".version 9.0 .target sm_89", str(ptxas))[0] == b".version 8.8 .target sm_89"
+    with pytest.raises(RuntimeError, match="no such instruction"):
+        assembling.assembled(".version 9.0 .target sm_89 wrong", str(ptxas))
+
+
 def test_parameters_are_traced_to_their_buffers():
     ptx = """
         .param .u64 .ptr .align 256 k_param_0,
