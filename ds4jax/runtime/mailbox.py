@@ -14,11 +14,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from converters import Ds4jaxError
-from ds4jax.experts.link import allocate, link_to
+from ds4jax.experts.link import Link, allocate, link_to
 from pallas_kernels import Backend, mailbox
 from pallas_kernels.mailbox import layout
 from pallas_kernels.simt.remote import address_of, poll
 
+BOX_ROWS = layout.FIRST_MASK + layout.MAX_MASKS
 CHECK_SECONDS = 0.02  # between looks at whether the loop has failed
 
 
@@ -49,21 +50,27 @@ class Line:
         return mailbox.post(self.address, step, words, width=self.width, backend=self.backend)
 
 
+def new_box(width: int, link: Link, backend: Backend) -> tuple[Int32[np.ndarray, "rows width"], Backend]:
+    """A mailbox's memory, and what can reach that."""
+    words = allocate(BOX_ROWS, width)
+    with contextlib.suppress(Ds4jaxError):  # or callbacks will do
+        link.register(words)
+        return words, backend
+    return words, "reference"
+
+
 class Mailbox:
     """The host's end. The loop runs at most `RING` steps ahead of the reports that have been read."""
 
     def __init__(self, vocab: int, device: jax.Device, backend: Backend) -> None:
-        self._words = allocate(layout.FIRST_MASK + layout.MAX_MASKS, layout.row_words(mask_words(vocab)))
-        self._link, self._backend, self._step = link_to(device), "reference", 0
-        with contextlib.suppress(Ds4jaxError):  # callbacks will do
-            self._link.register(self._words)
-            self._backend = backend  # type: ignore[assignment]
+        self._link, self._step = link_to(device), 0
+        self._words, self._backend = new_box(layout.row_words(mask_words(vocab)), self._link, backend)
 
     def line(self, *, silent: bool = False) -> Line:
         """For a new run of the loop."""
         self._words[0], self._step = 0, 0
         arrays: Any = address_of(self._words), np.int32(-silent)
-        return Line(arrays[0], arrays[1], self._words.shape[1], self._backend)  # type: ignore[arg-type]
+        return Line(arrays[0], arrays[1], self._words.shape[1], self._backend)
 
     def send(self, masks: Int32[np.ndarray, "batch width words"] | None, *, last: bool) -> None:
         """For the step whose report is next."""

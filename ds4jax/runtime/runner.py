@@ -32,6 +32,7 @@ PIECE = 512  # the most tokens that a drafter is shown at once: the plan has roo
 CHUNKS_PER_STAGE = 4  # in a lone sequence's work, for each stage but one: the stages overlap only within it
 TRACING, COMPILING, RUNNING = range(30), range(30, 90), range(90, 100)  # a warm-up's progress, in percent
 
+type Task = tuple[Callable[..., None], Any]  # a part of a warm-up, and its argument
 type Progress = Callable[[int, int], None]  # is told how much is done, and of how much
 
 
@@ -234,21 +235,21 @@ class ModelRunner:
 
         decoder, warm = self._decoder, self.model.warm.setdefault((self.slots, self.layout, logits, scores), set())
         sizes, loops = sorted({*sizes} - warm), [x for x in decoder.programs * decode if x not in warm]
-        tracing = [functools.partial(lambda loop: decoder.prepare(self.caches, loop), loop) for loop in loops]
-        tracing += [functools.partial(prepare, size) for size in sizes]
-        running = [functools.partial(run, size) for size in sizes]
-        running += [functools.partial(lambda loop: decoder.warm_up(self.caches, loop), loop) for loop in loops]
+        tracing: list[Task] = [(lambda loop: decoder.prepare(self.caches, loop), loop) for loop in loops]
+        tracing += [(prepare, size) for size in sizes]
+        running: list[Task] = [(run, size) for size in sizes]
+        running += [(lambda loop: decoder.warm_up(self.caches, loop), loop) for loop in loops]
 
         def tell(phase: range, done: int, total: int) -> None:
             progress(percent := phase.start + len(phase) * done // total, 100)
             self.model.waiting("compiling", percent, 100)
 
-        def carry_out(phase: range, tasks: Sequence[Callable[[], None]]) -> None:
-            for done, task in enumerate(tasks):
+        def carry_out(phase: range, tasks: list[Task]) -> None:
+            for done, (function, argument) in enumerate(tasks):
                 tell(phase, done, len(tasks))
                 while True:
                     with contextlib.suppress(StateLost), self._working():
-                        task()
+                        function(argument)
                         break
 
         carry_out(TRACING, tracing)

@@ -15,16 +15,16 @@ from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Float32, Int32
 
-from converters import Ds4jaxError
 from converters.stored import StoredTensor
-from ds4jax.experts.link import Link, allocate
+from ds4jax.experts.link import Link
 from ds4jax.models.base import Keys, RowsOf, TableLine
+from ds4jax.runtime.mailbox import BOX_ROWS, new_box
 from pallas_kernels import Backend, mailbox
 from pallas_kernels.cpu import moves
 from pallas_kernels.mailbox import layout
 from pallas_kernels.quant import decode
 
-MAILBOX_ROWS, MAILBOX_WORDS = layout.FIRST_MASK + layout.MAX_MASKS, 8192  # a token with more rows takes a callback
+MAILBOX_WORDS = 8192  # a token with more rows takes a callback
 
 _reader = ThreadPoolExecutor(1, "ds4jax-table")
 
@@ -92,7 +92,7 @@ class DiskTable:
         """A report is the number of keys, and the keys. Each is answered by a row, whose last word tells of success."""
         _, count, size = like.shape
         width, (memory, backend) = layout.row_words(count * size + 1), self.mailbox
-        self._asks = rows_of, keys.shape[1], memory[: MAILBOX_ROWS * width].reshape(-1, width)
+        self._asks = rows_of, keys.shape[1], memory[: BOX_ROWS * width].reshape(-1, width)
         address = line.addresses[self._number]
         manner: Any = {"width": width, "backend": backend}
         step = mailbox.post(address, line.step, jnp.append(len(keys), keys), **manner) - 1
@@ -119,12 +119,8 @@ class DiskTable:
 
     @functools.cached_property
     def mailbox(self) -> tuple[Int32[np.ndarray, " words"], Backend]:
-        """Its memory, and what can reach that."""
-        memory = allocate(MAILBOX_ROWS, MAILBOX_WORDS).ravel()
-        with contextlib.suppress(Ds4jaxError):  # or callbacks will do
-            self._link.register(memory)
-            return memory, self._backend
-        return memory, "reference"
+        memory, backend = new_box(MAILBOX_WORDS, self._link, self._backend)
+        return memory.ravel(), backend
 
     def answer(self) -> None:
         """The request in its mailbox, if there is one."""

@@ -22,7 +22,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.binaries import overlap
-from pallas_kernels.binaries.tasks import Binary, Call, Task, traced
+from pallas_kernels.binaries.tasks import Binary, Call, Task
 from pallas_kernels.simt import launch, lowering
 
 # Only the architecture matters.
@@ -150,11 +150,6 @@ def _binary(number: int, call: Call, device: jax.Device, overlaps: bool) -> Bina
 
 
 def assemble(task: Task) -> list[Binary]:
-    calls, device = dict[int, Call](), card(task.architecture)
-
-    def run(args: Any, named: dict[str, Any]) -> None:
-        calls.update(traced(task, functools.partial(task.function, *args, **named))[1])
-
+    device = card(task.architecture)
     with jax.default_device(device), launch.portable(task.portable), jax.enable_x64(task.x64):
-        jax.eval_shape(run, *task.operands)
-        return [_binary(number, call, device, task.overlaps) for number, call in calls.items()]
+        return [_binary(number, call, device, task.overlaps) for number, call in task.calls().items()]

@@ -67,12 +67,17 @@ class Task:
         settings = launch.architecture(), launch.portable.value, overlaps, jax.config.jax_enable_x64, cuda
         return cls(function.__module__, function.__name__, _shapes((args, named)), options, *settings)
 
-    @property
-    def function(self) -> Callable[..., Any]:
-        own = inspect.unwrap(getattr(importlib.import_module(self.module), self.name))
-        return functools.partial(own, **self.options)
+    def calls(self) -> dict[int, Call]:
+        """Traces it again from its shapes, as a builder does."""
+        own, found = inspect.unwrap(getattr(importlib.import_module(self.module), self.name)), dict[int, Call]()
 
-    @property
+        def run(args: Any, named: dict[str, Any]) -> None:
+            found.update(traced(self, functools.partial(own, *args, **named, **self.options))[1])
+
+        jax.eval_shape(run, *self.operands)
+        return found
+
+    @functools.cached_property
     def key(self) -> str:
         return hashlib.sha256(encoding.encode((self, _SOURCE, jax.__version__, jaxlib.__version__))).hexdigest()
 

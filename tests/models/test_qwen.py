@@ -233,6 +233,7 @@ def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeyp
     assert answer(looping) == want
 
 
+@pytest.mark.slow
 def test_8_bit_caches_with_experts_of_two_sizes_streamed_from_a_checkpoint(want, tmp_path):
     """A row is off by under 1%, and the indexer's keys stay exact."""
     weights = qwen_weights()

@@ -3,20 +3,14 @@
 import os
 import sys
 
-import jax
 import msgspec
 
 from pallas_kernels.binaries import encoding
-from pallas_kernels.binaries.tasks import Binary, traced
+from pallas_kernels.binaries.tasks import Binary
 
 for line in sys.stdin.buffer:
-    (task, key), calls = encoding.decode(line), {}
+    task, key = encoding.decode(line)
     assert task.key == key and task.options["limit"] != 2
-
-    def run(args, named, task=task, calls=calls):
-        calls.update(traced(task, lambda: task.function(*args, **named))[1])
-
-    jax.eval_shape(run, *task.operands)
-    cubin = str(os.getpid()).encode()
+    calls, cubin = task.calls(), str(os.getpid()).encode()
     built = [Binary(number, own.name, own.blocks, 0, False, [], cubin, "") for number, (own, *_) in calls.items()]
     print(msgspec.json.encode("ptxas refused it" if task.options["limit"] == 1 else built).decode(), flush=True)

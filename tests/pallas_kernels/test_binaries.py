@@ -85,6 +85,8 @@ def test_a_file_that_is_damaged_or_cannot_be_written_only_costs_time(folder):
         assert built()[0].name == first[0].name and path.read_bytes() != damaged
     path.unlink(), path.mkdir()
     assert built()[0].name == first[0].name and list(folder.iterdir()) == [path]
+    path.rmdir(), folder.rmdir(), folder.touch()
+    assert built()[0].name == first[0].name
 
 
 def test_whatever_changes_a_kernel_changes_its_number(folder, monkeypatch):
@@ -108,13 +110,8 @@ def test_a_builder_comes_to_the_same_kernels_for_every_operation(folder, monkeyp
     with starts(object()):
         for case in every_case(tokens, 1):
             jax.eval_shape(functools.partial(case.operation, backend="gpu"), *jax.eval_shape(case.operands))
-    numbers = {}
-    for task in map(encoding.decode, map(encoding.encode, sent)):
-
-        def run(args, named, task=task):
-            numbers.update(dict.fromkeys(tasks.traced(task, lambda: task.function(*args, **named))[1], task.key))
-
-        jax.eval_shape(run, *task.operands)
+    received = map(encoding.decode, map(encoding.encode, sent))
+    numbers = {number: task.key for task in received for number in task.calls()}
     assert len(sent) > 30 and numbers == launching.builds
 
 

@@ -10,7 +10,6 @@ from jax.experimental.mosaic.gpu import core as mosaic
 from jax.extend import backend
 
 from benchmarks.cases import every_case
-from pallas_kernels.binaries import launching
 from pallas_kernels.simt.launch import launcher
 from tests.kernel_cases import slow
 
@@ -72,7 +71,6 @@ def check(monkeypatch, case, major, minor):
     """Mosaic lowers for the default device, and for sm_90 if that is no GPU."""
     card, modules, hook = SimpleNamespace(compute_capability=f"{major}.{minor}"), [], "_run_serde_pass"
     serialise = getattr(mosaic, hook)
-    monkeypatch.setattr(launching, "works", lambda: False)
     monkeypatch.setattr(backend, "get_default_device", lambda: card)
     monkeypatch.setattr(mosaic, hook, lambda x, **named: modules.append(str(x)) or serialise(x, **named))
 
