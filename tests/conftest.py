@@ -12,6 +12,7 @@ from tests.model_files import rewrite_gguf, write_deepseek, write_granite
 
 # Several engines, and the commands that tests start, share one card.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["DS4JAX_NO_PROGRESS"] = "1"  # or what a command prints would depend on how busy the machine is
 
 gc.set_threshold(100_000)  # tracing makes millions of objects that last
 

@@ -25,6 +25,7 @@ from ds4jax.messages import Image, Request
 from ds4jax.models.base import Model, Tokens
 from ds4jax.options import DraftOptions, Effort, SamplingParams, checked_effort, given_filters
 from ds4jax.runtime import revisions
+from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.loading import LoadedModel
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.steps import Pools, State
@@ -104,7 +105,12 @@ class Engine(Uncopyable):
 
     def logits(self, tokens: Tokens, images: Iterable[ImageSource] = ()) -> Float32[np.ndarray, "tokens vocab"]:
         """The logits after each token. There is an image for each run of pads, or none at all."""
-        return np.concatenate(list(self.session().all_logits(tokens, images)))
+        with waiting("reading") as wait:
+            ids, parts = token_ids(tokens, self.loaded.vocab), []
+            for logits in self.session().all_logits(ids, images):
+                parts.append(logits)
+                wait(sum(map(len, parts)), len(ids))
+        return np.concatenate(parts)
 
     def perplexity(self, tokens: Tokens) -> float:
         """Of every token but the first. A text longer than the context is scored in stretches that start afresh."""
@@ -112,12 +118,13 @@ class Engine(Uncopyable):
         if len(ids) < 2:
             raise Ds4jaxError("perplexity needs at least two tokens")
         total, scored = 0.0, 1
-        for first in range(0, len(ids) - 1, self.context):
-            for logits in self.session().all_logits(ids[:-1][first : first + self.context]):
+        stretches = (ids[:-1][first : first + self.context] for first in range(0, len(ids) - 1, self.context))
+        with waiting("reading") as wait:
+            for logits in (own for stretch in stretches for own in self.session().all_logits(stretch)):
                 logits = logits - logits.max(1, keepdims=True)
                 right = logits[np.arange(len(logits)), ids[scored : scored + len(logits)]]
                 total += float(np.sum(np.log(np.exp(logits).sum(1)) - right, dtype=np.float64))
-                scored += len(logits)
+                wait(scored := scored + len(logits), len(ids))
         if not math.isfinite(total):
             raise Ds4jaxError("the model's logits are not finite")
         return math.exp(total / (len(ids) - 1))

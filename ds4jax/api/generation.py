@@ -79,6 +79,8 @@ class Generation(Uncopyable, Iterator[str]):
         raise StopIteration
 
     def _read(self, answer: Answer) -> str:
+        if not self.tokens:
+            answer.run.read(answer.index, lambda: answer.pieces or answer.finished)
         while not (answer.pieces or answer.finished):
             answer.run.step(answer.index)
         if answer.pieces:

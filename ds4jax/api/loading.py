@@ -10,6 +10,7 @@ from typing import Any
 
 from converters.arguments import callback, known_options
 from ds4jax.api.engine import Engine
+from ds4jax.console import Wait
 from ds4jax.options import DEFAULT_MODEL, LoadOptions
 from ds4jax.runtime.loading import LoadedModel, load_model
 from ds4jax.runtime.opening import planned
@@ -31,9 +32,10 @@ def load(
         progress: Called with the bytes loaded, and their total.
     """
     callback("progress", progress)
-    with planned(model, chosen := LoadOptions(**options)) as opened:
+    wait = Wait("loading", of_bytes=True, late=bool(progress))  # a caller who follows it has no need of ours
+    with planned(model, chosen := LoadOptions(**options)) as opened, wait:
         tokenizer = Tokenizer(opened.files.vocabulary, opened.files.architecture)
-        engine = Engine(load_model(opened, chosen, progress), tokenizer)
+        engine = Engine(load_model(opened, chosen, progress or wait), tokenizer)
     atexit.register(_keep_profile, weakref.ref(engine.loaded))
     return engine
 

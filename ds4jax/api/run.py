@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from converters import Ds4jaxError
 from ds4jax.messages import Listener, Request, error_text
 from ds4jax.options import DraftOptions
+from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.loading import LoadedModel
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.scheduler import sequence
@@ -51,6 +52,15 @@ class Run:
             runner, self.ends, PrefixCache(runner.size_bytes, ram_bytes=ram_bytes, folder=None, disk_bytes=0)
         )
 
+    def read(self, index: int, answered: Callable[[], object]) -> None:
+        """Takes steps until that request is `answered`, and shows how far its prompt is."""
+        with waiting("reading", late=True) as wait:
+            while not answered():
+                if self._runner:
+                    own = self.sequences.get(index)
+                    wait(*(min(own.position or 0, own.goal), own.goal) if own else (0, 0))
+                self.step(index)
+
     def step(self, index: int) -> None:
         """Unless that request has ended. After an exception, all that have not ended fail."""
         with self._lock:
@@ -66,21 +76,16 @@ class Run:
                 raise
 
     def _step(self) -> None:
-        scheduler = self._scheduler
+        is_warm, scheduler = bool(self._runner), self._scheduler
         while self._later and len(scheduler.waiting) < MAX_WAITING:
             if (index := self._later.popleft()) in self._wanted:
                 self.sequences[index] = scheduler.sequence(*self.requests[index])
                 scheduler.waiting.append(self.sequences[index])
-        self._report()
-        scheduler.step()
-        self._report()
+        if is_warm:  # or else compiling was this step's work
+            scheduler.step()
         for index in [index for index, own in self.sequences.items() if own.finished]:
             del self.sequences[index]
             self.drop(index)
-
-    def _report(self) -> None:
-        if oldest := next(iter(self.sequences.values()), None):
-            self.model.waiting("reading", oldest.goal if oldest.finished else oldest.position or 0, oldest.goal)
 
     def drop(self, index: int) -> None:
         """Nobody will ask for more of this one. It takes no lock, since the garbage collector may call it."""

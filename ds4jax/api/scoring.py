@@ -7,6 +7,7 @@ from typing import NamedTuple
 from converters import Ds4jaxError
 from ds4jax.api.run import Run
 from ds4jax.messages import Finished, Report, Request, Scores, shared_boundaries
+from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.loading import LoadedModel
 
 
@@ -38,10 +39,10 @@ def score(model: LoadedModel, pairs: Sequence[tuple[list[int], list[int]]]) -> l
         options = {"top_logprobs": 1, "scored_from": len(context), "continued": False}
         requests.append((Request(context + continuation, 0, shared[index], **options), totals[index].hear))  # type: ignore[arg-type]
     run = Run(model, requests)
-    for place, index in enumerate(order):
-        while not (finished := totals[index].finished):
-            run.step(place)
-        if finished.error:
-            run.close()
-            raise Ds4jaxError(f"pairs[{index}]: {finished.error}")
+    with waiting("scoring") as wait:
+        for place, index in enumerate(wait.each(order)):
+            run.read(place, lambda own=totals[index]: own.finished)  # type: ignore[misc]
+            if (finished := totals[index].finished) and finished.error:
+                run.close()
+                raise Ds4jaxError(f"pairs[{index}]: {finished.error}")
     return [Score(total.logprob, total.greedy) for total in totals]

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from ds4jax.memory.pages import PAGE_TOKENS
 from ds4jax.memory.saved import Saving
 from ds4jax.messages import Image, images_for
 from ds4jax.models.base import Tokens
+from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.faults import StateLost
 from ds4jax.runtime.runner import ModelRunner, only
 from ds4jax.runtime.steps import Carry
@@ -64,8 +65,8 @@ class Session(Uncopyable):
 
     def prefill(self, tokens: Tokens, images: Iterable[ImageSource] = ()) -> Float32[Array, " vocab"]:
         """Appends tokens, and returns the logits after the last. There is an image for each run of pads, or none."""
-        with self._appending(tokens, images) as ids:
-            for carry, length in self._chunks(ids):
+        with self._appending(tokens, images) as ids, contextlib.closing(self._chunks(ids)) as chunks:
+            for carry, length in chunks:
                 if self._held == self.position + len(ids):
                     logits = only(self._model.pipeline.logits(carry, length - 1, 1))
             return logits
@@ -77,7 +78,7 @@ class Session(Uncopyable):
             while True:
                 list(self._chunks([]))
                 self._held = 0
-                with contextlib.suppress(StateLost):
+                with contextlib.suppress(StateLost), waiting("decoding"):
                     logits, self._held = self._runner.feed(self.position, ids[0], earlier), self.position + 1
                     return logits
 
@@ -192,25 +193,28 @@ class Session(Uncopyable):
                 raise
             self._tokens += ids
 
-    def _chunks(self, ids: list[int], *, every_output: bool = False) -> Iterator[tuple[Carry, int]]:
+    def _chunks(self, ids: list[int], *, every_output: bool = False) -> Generator[tuple[Carry, int]]:
         """Feeds whatever the state lacks, and then these ids. Yields each of their chunks' output and length.
 
-        Unless `every_output` is wanted, only the last token's is sure to be the model's.
+        Unless `every_output` is wanted, only the last token's is sure to be the model's. If it is, the caller shows
+        the progress.
         """
         first, done, total = self._held, self.position, self.position + len(ids)
-        while self._held < total:
-            self._model.waiting("reading", self._held - first, total - first)
-            tokens = (self._tokens + ids)[self._held : done if self._held < done else total]
-            cuts = list(self._runner.chunks.cut(len(tokens)))
-            brief = 0 if every_output and self._held >= done else self._runner.chunks.count_brief(cuts, len(tokens))
-            try:
-                images = images_for(self._images, self._held, self._held + len(tokens))
-                outputs = self._runner.prefill(Prefill(0, self._held, tokens, cuts, images=images, brief=brief))
-                for carry, (length, _) in zip(outputs, cuts, strict=True):
-                    self._held += length
-                    self._model.waiting("reading", self._held - first, total - first)
-                    if self._held > done:
-                        done = self._held
-                        yield carry, length
-            except StateLost:
-                self._held = 0
+        with waiting("reading", late=True) as wait:
+            report = (lambda: None) if every_output else (lambda: wait(self._held - first, total - first))
+            while self._held < total:
+                report()
+                tokens = (self._tokens + ids)[self._held : done if self._held < done else total]
+                cuts = list(self._runner.chunks.cut(len(tokens)))
+                brief = 0 if every_output and self._held >= done else self._runner.chunks.count_brief(cuts, len(tokens))
+                try:
+                    images = images_for(self._images, self._held, self._held + len(tokens))
+                    outputs = self._runner.prefill(Prefill(0, self._held, tokens, cuts, images=images, brief=brief))
+                    for carry, (length, _) in zip(outputs, cuts, strict=True):
+                        self._held += length
+                        report()
+                        if self._held > done:
+                            done = self._held
+                            yield carry, length
+                except StateLost:
+                    self._held = 0

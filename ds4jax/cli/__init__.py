@@ -15,6 +15,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
 
-    from ds4jax.cli.app import execute  # takes seconds, so it comes after the above
+    from ds4jax import console
 
-    execute(sys.argv[1:])
+    console.imported("ds4jax.cli.app").execute(sys.argv[1:])  # which takes seconds, so it comes after the above

@@ -14,7 +14,7 @@ from ds4jax.cli.models import models
 from ds4jax.cli.plan import plan
 from ds4jax.cli.serve import serve
 from ds4jax.cli.tune import tune
-from ds4jax.console import say
+from ds4jax.console import logging_waits, say
 from ds4jax.runtime.faults import OUT_OF_MEMORY, is_out_of_memory
 
 app = typer.Typer(
@@ -34,6 +34,7 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+@logging_waits()
 def execute(words: list[str]) -> NoReturn:
     try:
         sys.exit(app(words or ["--help"], prog_name="ds4jax", standalone_mode=False) or 0)

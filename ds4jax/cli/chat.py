@@ -1,5 +1,6 @@
 """A conversation in the terminal. Answers go to standard output; reasoning and all else go to standard error."""
 
+import contextlib
 import dataclasses
 import functools
 import queue
@@ -14,6 +15,7 @@ from ds4jax.chat.requests import ChatRequest, Event, Finish, Prefilling, Reasoni
 from ds4jax.chat.service import Service
 from ds4jax.cli.terminal import Screen, on_interrupt, piped_lines, typed_lines
 from ds4jax.options import checked_effort
+from ds4jax.runtime.compiles import waiting
 from ds4jax.text import read_text
 from ds4jax.text.images import ImagePart, checked_file
 
@@ -128,13 +130,16 @@ class Conversation:
         """Ctrl-C returns at once, with no `Finish`: that would wait for a prefill chunk or the compiler."""
         events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()  # which a signal's handler may write to
         reasoning = answer = ""
-        with on_interrupt(lambda *_: events.put(None)):
+        with on_interrupt(lambda *_: events.put(None)), contextlib.ExitStack() as until_answered:
+            wait = until_answered.enter_context(waiting("reading"))
             cancel = self.replies.start(request, events.put)
             try:
                 while (event := events.get()) is not None and not isinstance(event, Finish):
+                    if not isinstance(event, Prefilling):
+                        until_answered.close()
                     match event:
-                        case Prefilling(total, done, _):
-                            self.screen.progress(f"reading: {done:,} of {total:,} tokens")
+                        case Prefilling(total, done, cached):
+                            wait(done - cached, total - cached)
                         case Reasoning(text):
                             reasoning += text
                             self.screen.reasoning(text)

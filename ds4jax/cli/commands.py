@@ -13,7 +13,7 @@ from ds4jax.checks import checked_seed
 from ds4jax.cli import sampling
 from ds4jax.cli.common import MODEL_HELP, UsageError, checking_flags
 from ds4jax.cli.loading import DRAFTING, Loading, with_loading
-from ds4jax.console import progress_bar, say
+from ds4jax.console import Wait, say
 from ds4jax.options import DEFAULT_MODEL, given_filters
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.scheduler.grammar import Grammars
@@ -88,6 +88,7 @@ def run(
         )
         with loading.engine(model) as engine:
             runner, tokenizer = ModelRunner(engine.loaded, 1, loading.drafts), engine.tokenizer
+            runner.warm_up(runner.chunks.sizes[:1], decode=True)  # or an answer would stop for its drafts' program
             rules = engine.loaded.vision.rules if engine.loaded.vision else None
             backend = SchedulerThread(runner, Grammars(tokenizer, engine.chat.calls))
             with contextlib.closing(Service(backend, tokenizer, engine.chat, images=rules)) as replies:
@@ -117,7 +118,7 @@ def convert(
     if quantize is not None and quantize.lower() != "q8_0":
         raise UsageError(f"--quantize must be 'q8_0', not {quantize!r}")
     start = time.perf_counter()
-    with progress_bar("converting") as progress:
+    with Wait("converting", of_bytes=True, late=True) as progress:  # a download may come first
         ds4jax.convert(source, out, quantize=quantize, link_experts=link_experts, ple_gguf=ple_gguf, progress=progress)
     say(f"converting: 100%, wrote {out} in {time.perf_counter() - start:.1f} s")
 

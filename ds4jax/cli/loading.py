@@ -5,23 +5,19 @@ import dataclasses
 import functools
 import inspect
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
-import jax
 import typer
 
 import ds4jax
 from ds4jax.checks import budget_bytes
 from ds4jax.cli.common import UsageError, checking_flags
-from ds4jax.console import Waits, progress_bar, say
+from ds4jax.console import say
 from ds4jax.options import ClusterOptions, DraftOptions, LoadOptions, Options, option
 from ds4jax.runtime.split.peers import join
-from ds4jax.scheduler.metrics import compiles
 
-PATIENCE_SECONDS = 30  # JAX counts a trace within another twice
 DRAFTING = ("spec", "spec_min_p", "mtp", "auto_mtp", "mtp_vocab", "dspark")  # flags that mean nothing to some commands
 
 
@@ -66,33 +62,14 @@ class Loading:
     def engine(self, model: str) -> Iterator[ds4jax.Engine]:
         join(self.cluster)
         start = time.perf_counter()
-        with progress_bar("loading") as progress:
-            engine = ds4jax.load(model, progress=progress, **vars(self.options))
+        engine = ds4jax.load(model, **vars(self.options))
         say(f"loaded in {time.perf_counter() - start:.1f} s: {engine}")
         try:
-            is_gpu = engine.loaded.device.platform == "gpu"
-            with Waits() as engine.loaded.waiting, noting_long_compiling() if is_gpu else contextlib.nullcontext():
-                yield engine
+            yield engine
         finally:
             if self.options.expert_profile:
                 engine.save_expert_profile(self.options.expert_profile)
             engine.loaded.keep_profile()
-
-
-@contextlib.contextmanager
-def noting_long_compiling() -> Iterator[None]:
-    """Once, so that minutes of it do not look like a hang."""
-    due_seconds, unsaid = compiles().seconds + PATIENCE_SECONDS, threading.Lock()
-
-    def note(event: str, duration_secs: float, **_: Any) -> None:
-        if compiles().seconds >= due_seconds and unsaid.acquire(blocking=False):
-            say("note: compiling, which can take minutes the first time; the results are kept")
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def _parameter(field: dataclasses.Field, default: Any, panel: str | None) -> inspect.Parameter:

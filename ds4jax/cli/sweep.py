@@ -12,6 +12,7 @@ from jaxtyping import Float32
 from converters import Ds4jaxError
 from ds4jax.api.engine import Engine
 from ds4jax.api.session import Session
+from ds4jax.console import Wait
 from ds4jax.experts.traffic import Traffic
 from ds4jax.memory.pages import PAGE_TOKENS
 from ds4jax.messages import Request
@@ -92,10 +93,12 @@ class Sweep:
         scheduler.waiting.append(sequence := scheduler.sequence(request, lambda _: None, grammar))  # type: ignore[arg-type]
         scheduler.slots.note(0, sequence.hashes, length)
         steps, last = list[float](), time.perf_counter()
-        while not sequence.finished:
-            scheduler.step()
-            if count := sequence.drawn - len(steps):  # the tokens of a step share its time
-                steps += [(-last + (last := time.perf_counter())) / count] * count
+        with Wait("decoding") as wait:
+            while not sequence.finished:
+                scheduler.step()
+                if count := sequence.drawn - len(steps):  # the tokens of a step share its time
+                    steps += [(-last + (last := time.perf_counter())) / count] * count
+                wait(len(steps), self.decode)
         if sequence.finished.error:
             raise Ds4jaxError(f"at a context of {length:,}: {sequence.finished.error}")
         scheduler.step(pause=True)

@@ -16,7 +16,7 @@ from prompt_toolkit.output import create_output
 from ds4jax.folders import state_folder
 from ds4jax.text import read_text
 
-DIM, PLAIN, CLEAR_LINE = "\x1b[2m", "\x1b[0m", "\r\x1b[K"
+DIM, PLAIN = "\x1b[2m", "\x1b[0m"
 # Control characters become their Unicode pictures. This goes by the character, since a sequence can span two tokens.
 HARMLESS: dict[int, int | None] = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
 HARMLESS |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD) | {ord("\r"): None}
@@ -26,10 +26,9 @@ HISTORY = "chat-history-v1"
 class Screen:
     def __init__(self, *, interactive: bool) -> None:
         self.interactive = interactive
-        self._styled = interactive and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._dims = self._styled and not os.environ.get("NO_COLOR")
+        styled = interactive and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._dims = styled and not os.environ.get("NO_COLOR")
         self._open: TextIO | None = None  # the stream whose line is unfinished
-        self._shows_progress = False
 
     def answer(self, text: str) -> None:
         self._write(sys.stdout, text)
@@ -43,12 +42,6 @@ class Screen:
     def error(self, text: str) -> None:
         self._write(sys.stderr, f"error: {' '.join(text.splitlines())}\n")
 
-    def progress(self, text: str) -> None:
-        """Shown until the next output."""
-        if self._styled and not self._open:
-            print(CLEAR_LINE + text, end="", file=sys.stderr, flush=True)
-            self._shows_progress = True
-
     def end_line(self) -> None:
         if self._open:
             print(file=self._open, flush=True)
@@ -57,9 +50,6 @@ class Screen:
     def _write(self, stream: TextIO, text: str, *, dim: bool = False) -> None:
         if not (text := text.translate(HARMLESS)):
             return
-        if self._shows_progress:
-            print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
-            self._shows_progress = False
         if self._open is not stream:
             self.end_line()
         print(DIM + text + PLAIN if dim and self._dims else text, end="", file=stream, flush=True)

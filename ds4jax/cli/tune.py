@@ -16,7 +16,7 @@ from converters.model import settings_text
 from ds4jax.api.engine import Engine
 from ds4jax.cli.common import MODEL_HELP, checking_flags
 from ds4jax.cli.loading import DRAFTING, Loading, with_loading
-from ds4jax.console import progress_bar, say
+from ds4jax.console import Wait, say
 from ds4jax.models.lora import add_lora, lora_of, matrix_shapes, with_lora
 from ds4jax.options import ClusterOptions, TuneOptions
 from ds4jax.runtime.adapters import MANIFEST, Saved, Training, claim, open_adapter, write_adapter
@@ -97,7 +97,7 @@ def _tune(model: str, chats: Chats, folder: Path, options: TuneOptions, loading:
         tokenizer = Tokenizer(files.vocabulary, files.architecture)
         chat = chat_format(tokenizer, files.vocabulary, files.architecture)
         examples = examples_of(chats, chat, tokenizer, files.vocabulary, opened.plan.context)
-        with progress_bar("loading") as progress:
+        with Wait("loading", of_bytes=True) as progress:
             engine = Engine(load_model(opened, loading.options, progress), tokenizer)
     say(f"loaded in {time.perf_counter() - start:.1f} s: {engine}")
     _train(engine, examples, options, folder, run, saved)

@@ -18,12 +18,12 @@ import numpy as np
 from jax.lax import optimization_barrier
 
 from converters import ModelFiles
+from ds4jax.console import Wait
 from ds4jax.experts.host import READS_IN_FLIGHT, HostCache
 from ds4jax.experts.link import Link, allocate, link_to
 from ds4jax.experts.workers import expert_seconds, link_share, start_threads
-from ds4jax.memory.machine import keep_compiled_programs
+from ds4jax.memory.machine import build_c_library
 from ds4jax.memory.plan import Plan
-from pallas_kernels.cpu import moves
 
 SAMPLE_BYTES = 256 << 20
 SIDE = 4096  # of a matrix
@@ -99,8 +99,8 @@ def disk_rate(files: ModelFiles) -> float:
     layout = files.expert_layouts[0]
     host = HostCache(files, layout.record_words, 0, Link(), half_life=1, direct=True)
     host.memory[...] = 0
-    keep_compiled_programs()
-    moves.pays(layout.record_bytes)  # which builds the library that reads them
+    with contextlib.suppress(OSError):
+        build_c_library()
     keys = [(0, expert) for expert in range(min(files.config["expert_count"], 3 * READS_IN_FLIGHT))]
     seconds = timeit.timeit(lambda: host.fetch(keys, lambda *_: None, passing=True), number=1)
     return len(keys) * layout.record_bytes / seconds
@@ -134,16 +134,20 @@ def workers_rate(files: ModelFiles, threads: int) -> float:
 
 def measure_rates(device: jax.Device, disk: float | None) -> Rates:
     """For a GPU."""
-    rounds = 16
-    data = jax.random.normal(jax.device_put(jax.random.key(0), device), (SAMPLE_BYTES // 2 // SIDE, SIDE), jnp.bfloat16)
+    rounds, shape = 16, (SAMPLE_BYTES // 2 // SIDE, SIDE)
 
     def seconds(operation: Callable[[jax.Array], jax.Array]) -> float:
         chain = jax.jit(lambda x: functools.reduce(lambda x, _: optimization_barrier(operation(x)), range(rounds), x))
         return _least_seconds(lambda: chain(data)) / rounds
 
-    memory = 2 * data.nbytes / seconds(jnp.negative)
-    arithmetic = 2 * data.size * SIDE / seconds(lambda x: x @ (x[:SIDE] / math.sqrt(SIDE)))
-    return Rates(memory, arithmetic, link_rate(device), disk)
+    with Wait("measuring the GPU") as wait:
+        wait(0, 3)
+        data = jax.random.normal(jax.device_put(jax.random.key(0), device), shape, jnp.bfloat16)
+        memory = 2 * data.nbytes / seconds(jnp.negative)
+        wait(1, 3)
+        arithmetic = 2 * data.size * SIDE / seconds(lambda x: x @ (x[:SIDE] / math.sqrt(SIDE)))
+        wait(2, 3)
+        return Rates(memory, arithmetic, link_rate(device), disk)
 
 
 def reported_hit_rate(fit: Fit, share: float) -> float:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import jax
 
 from converters import Ds4jaxError
+from ds4jax.console import Wait
 from ds4jax.experts import cuda
 from ds4jax.folders import cache_folder, trim
+from pallas_kernels import cpu
 from pallas_kernels.host import cores as cores
 from pallas_kernels.host import free_host_bytes as free_host_bytes
 
@@ -59,7 +61,7 @@ def _share_for_xla(limits: GpuLimits, cards: int | None) -> Iterator[None]:
 def find_device(kind: str, limits: GpuLimits, cards: int | None = 1) -> jax.Device:
     """The first. `cards` is how many will be used, or None for all."""
     try:
-        with _share_for_xla(limits, cards):
+        with Wait("starting the device"), _share_for_xla(limits, cards):
             device = jax.local_devices(backend=None if kind == "auto" else kind)[0]
     except RuntimeError:
         raise Ds4jaxError("JAX finds no NVIDIA GPU: check nvidia-smi, and install ds4jax's 'cuda' extra") from None
@@ -97,3 +99,10 @@ def keep_compiled_programs() -> None:
                 trim(folder, PROGRAM_CACHE_BYTES)  # JAX's own limit would lock the folder for every read
                 jax.config.update("jax_compilation_cache_dir", str(folder))
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # the many small ones add up
+
+
+def build_c_library() -> None:
+    """Ahead of its first use, which would stop for this. Raises `OSError` if it cannot be built."""
+    keep_compiled_programs()
+    with Wait("compiling the C library"):
+        cpu.library()

@@ -13,6 +13,7 @@ import numpy as np
 
 from converters import Ds4jaxError
 from converters.files import File, parse_json
+from ds4jax.console import Wait
 from ds4jax.memory.pages import PAGE_TOKENS, Pages
 from ds4jax.memory.records import VERSION, WITH_IMAGES, Records, write_records
 from ds4jax.messages import Image, ImageRules
@@ -52,13 +53,14 @@ class Saving(NamedTuple):
             if images:
                 yield np.array([(x.start, x.rows, x.columns, len(x.data)) for x in images], "<u4").tobytes()
                 yield from (image.data for image in images)
-            for data in map(read, range(len(tokens) // PAGE_TOKENS + 1)):
+            for data in map(read, wait.each(range(len(tokens) // PAGE_TOKENS + 1))):
                 if data is None:
                     raise Ds4jaxError(f"{path}: not written, since the session's state is not finite")
                 yield data
 
         try:
-            write_records(path, records(), WITH_IMAGES if images else VERSION)
+            with Wait("saving") as wait:
+                write_records(path, records(), WITH_IMAGES if images else VERSION)
         except OSError as error:
             raise Ds4jaxError(f"{path}: the session cannot be saved: {error.strerror}") from error
 
@@ -72,7 +74,7 @@ class Saving(NamedTuple):
         rules: ImageRules | None,
     ) -> tuple[list[int], list[Image], int]:
         """Returns the tokens, the images, and the length of the state whose parts `write` was given."""
-        with File(path) as file:
+        with File(path) as file, Wait("restoring") as wait:
             header = parse_json((records := Records(file)).next(MAX_HEADER_BYTES, exact=False), path)
             if type(length := header.get("tokens")) is not int or length < 0:
                 raise records.damaged("it has no count of tokens")
@@ -86,6 +88,6 @@ class Saving(NamedTuple):
             images = _read_images(records, path, length, rules)
             if (header.get("stamp"), header.get("layout")) != (self.stamp, str(self.pages)):
                 return tokens.tolist(), images, 0
-            for part in range(length // PAGE_TOKENS + 1):
+            for part in wait.each(range(length // PAGE_TOKENS + 1)):
                 write(part, length, records.next(self.pages.size_bytes(part, length)))
             return tokens.tolist(), images, length

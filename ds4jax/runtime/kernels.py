@@ -30,8 +30,8 @@ LEAN_REFERENCES = {"caches", "paging", "router"}  # they need no more memory tha
 
 @functools.cache
 def _builds_for_cpu() -> bool:
-    machine.keep_compiled_programs()
     try:
+        machine.build_c_library()
         cpu.use_threads(machine.cores())
     except OSError as error:
         cause = textwrap.shorten(str(error), 400, placeholder=" ...")

@@ -65,8 +65,6 @@ class LoadedModel:
         self.chunks = Chunks(self.plan.chunk, self.plan.streaming, footprint.upper)
         self.spare_mailboxes = list[Mailbox]()
         self.runs_ahead = self.device.platform == "gpu"  # a step is queued before the last one's tokens are read
-        # It is told what for, how much is done, and of how much.
-        self.waiting: Callable[[str, int, int], None] = lambda *_: None
         self.warm: dict[Any, set[Any]] = {}  # for each kind of state, the programs that have run
         kind = RamPages if self.plan.kv_resident else Pages
         self.pages = (
@@ -198,7 +196,11 @@ def load_model(planned: Planned, options: LoadOptions, progress: Callable[[int, 
         kept = kept_path(files) if keeps and not path else None
         profile = read_profile(file_path("expert_profile", path), shape) if path else read_kept(kept, shape)
         machine.keep_compiled_programs()
+        if device.platform == "gpu":
+            with contextlib.suppress(OSError):  # those who use it say what is lost
+                machine.build_c_library()
         total_bytes = sum(share.plan.loaded_bytes(profile) for share in local.values())
+        advance(0)
         loaded = {i: _load_stage(planned, share, options, edits, profile, advance) for i, share in local.items()}
         first = local[0].device if 0 in local else None
         vision = load_vision(mmproj, files, options, first, compute.dtype) if mmproj else None

@@ -20,6 +20,7 @@ from converters.hub_names import Role
 from converters.mmproj import Mmproj
 from converters.opening import open_found
 from ds4jax.checks import kernels_off, limit_bytes, split_setting, whole
+from ds4jax.console import Wait
 from ds4jax.memory import machine
 from ds4jax.memory.kv_ram import shrunk
 from ds4jax.memory.outline import drafter_pays
@@ -133,9 +134,12 @@ def previewed(
     place = machine.find_device(options.device, limits, None if starts is None else len(starts) + 1)
     devices = choose_devices(starts, place)
     peers, files, draft, mmproj, resident = Peers(devices), None, None, None, options.kv_resident
+    opening = contextlib.ExitStack()
     try:
+        (wait := opening.enter_context(Wait("opening")))(0, 3)
         with peers.together():
             files = open_with(model, options, downloads)
+            wait(1, 3)
             files.config = _with_rope_options(files, options)
             edits_bytes = read_edits(options, files).size_bytes
             devices = checked_devices(devices, starts, len(files.expert_layouts))
@@ -163,6 +167,7 @@ def previewed(
                 )
             return shrunk(footprint, resident) if resident and resident < context else footprint
 
+        wait(2, 3)
         widths, head_at = footprint_at(1).kernel_widths, functools.partial(head_bytes, draft, files, options.mtp_vocab)
         free_bytes = sum(room.device_bytes for room in rooms) - head_at(compute, 1).weights
         context = options.context or default_context(files, footprint_at, free_bytes)
@@ -190,12 +195,14 @@ def previewed(
         else:
             with _explaining(reserved):
                 plan = make_plan(files, planned_at, options, rooms[0], head_at(compute, context))
+        opening.close()
         yield Planned(files, draft, place, dataclasses.replace(compute, backend=backend), plan, mmproj)
     except BaseException:
         if files:
             files.close()
         raise
     finally:
+        opening.close()
         if draft:
             draft.close()
         if mmproj:

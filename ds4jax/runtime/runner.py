@@ -12,11 +12,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32
 
+from ds4jax.console import Wait
 from ds4jax.memory.pages import PAGE_TOKENS, Pages, blank_cache
 from ds4jax.messages import Image
 from ds4jax.models.base import Batch, LayerCache, places
 from ds4jax.options import DraftOptions
 from ds4jax.runtime import programs, revisions
+from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.decoder import Decoder
 from ds4jax.runtime.drafters.base import Drafter
 from ds4jax.runtime.drafters.lookup import Lookup
@@ -241,8 +243,8 @@ class ModelRunner:
         running += [(lambda loop: decoder.warm_up(self.caches, loop), loop) for loop in loops]
 
         def tell(phase: range, done: int, total: int) -> None:
-            progress(percent := phase.start + len(phase) * done // total, 100)
-            self.model.waiting("compiling", percent, 100)
+            wait(percent := phase.start + len(phase) * done // total, 100)
+            progress(percent, 100)
 
         def carry_out(phase: range, tasks: list[Task]) -> None:
             for done, (function, argument) in enumerate(tasks):
@@ -252,22 +254,23 @@ class ModelRunner:
                         function(argument)
                         break
 
-        carry_out(TRACING, tracing)
-        for done, _ in enumerate(as_completed(unfinished := programs.unfinished() if tracing else set())):
-            tell(COMPILING, done, len(unfinished))
-        carry_out(RUNNING, running)
-        self.model.waiting("compiling", 100, 100)
+        with Wait("compiling") as wait:
+            carry_out(TRACING, tracing)
+            for done, _ in enumerate(as_completed(unfinished := programs.unfinished() if tracing else set())):
+                tell(COMPILING, done, len(unfinished))
+            carry_out(RUNNING, running)
         warm.update(sizes, loops)
 
     def warm_up_all(self, progress: Progress) -> None:
         """Every program that any work can need."""
         self.warm_up(self.chunks.sizes, decode=True, scores=True, progress=progress)
-        for work in Write(0, 0, 0), Read(0, 0, 0), Copy(0, 0, 0):
-            self.execute(work)
+        works: list[Work] = [Write(0, 0, 0), Read(0, 0, 0), Copy(0, 0, 0)]
         if vision := self.model.vision:
-            for size in self.chunks.sizes:
-                self.execute(Prefill(0, 0, [], [(0, size)], images=[Image(b"", 1, 1, b"")]))
-            if vision.encoder:
+            works += [Prefill(0, 0, [], [(0, size)], images=[Image(b"", 1, 1, b"")]) for size in self.chunks.sizes]
+        with waiting("warming up") as wait:
+            for work in wait.each(works):
+                self.execute(work)
+            if vision and vision.encoder:
                 vision.encoder.encode(np.zeros((vision.rules.token_pixels,) * 2 + (3,), np.uint8))
 
     def keep_alive(self) -> None:

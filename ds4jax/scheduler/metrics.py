@@ -1,8 +1,6 @@
 """What a scheduler shows of its model."""
 
 import contextlib
-import functools
-import threading
 import time
 from typing import Any
 
@@ -13,35 +11,8 @@ from ds4jax.experts.pool import Pool
 from ds4jax.messages import IN_RAM, ON_DEVICE, ON_DISK
 from ds4jax.runtime.loading import LoadedModel
 from ds4jax.scheduler.prefix_cache import PrefixCache
-from pallas_kernels import binaries
 
 REFRESH_SECONDS = 0.9
-
-
-class Compiles:
-    """Follows JAX's tracing, lowering and compiling, on any thread."""
-
-    def __init__(self) -> None:
-        self._lock, self._depth, self._lately = threading.Lock(), 0, False
-        self.programs, self.seconds = 0, 0.0  # a trace within another counts twice
-        jax.monitoring.register_scalar_listener(functools.partial(self._note, 1))
-        jax.monitoring.register_event_duration_secs_listener(functools.partial(self._note, -1))
-
-    def _note(self, change: int, event: str, seconds: float, **_: Any) -> None:
-        if event.startswith("/jax/core/compile/"):
-            with self._lock:
-                self._depth, self._lately = max(0, self._depth + change), True
-                self.programs += change < 0 and "backend_compile" in event
-                self.seconds += seconds * (change < 0)
-
-    def were_busy(self) -> bool:
-        """Since the last call."""
-        with self._lock:
-            lately, self._lately = self._lately, self._depth > 0
-        return lately or bool(binaries.pending())
-
-
-compiles = functools.cache(Compiles)
 
 
 class ExpertMetrics:

@@ -13,10 +13,11 @@ from jaxtyping import UInt8
 
 from converters import Ds4jaxError
 from ds4jax.messages import CacheOptions, Cancel, Listener, Request, Status, error_text
+from ds4jax.runtime.compiles import compiles
 from ds4jax.runtime.faults import is_fatal
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.scheduler.grammar import Grammars
-from ds4jax.scheduler.metrics import ExpertMetrics, compiles, memory_bytes
+from ds4jax.scheduler.metrics import ExpertMetrics, memory_bytes
 from ds4jax.scheduler.prefix_cache import PrefixCache, auto_ram_bytes
 from ds4jax.scheduler.scheduler import Scheduler
 

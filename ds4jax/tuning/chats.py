@@ -3,10 +3,11 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from converters import Ds4jaxError, Vocabulary
+from ds4jax.console import Wait
 from ds4jax.text import Tokenizer, read_text
 from ds4jax.text.base import ChatFormat
 from ds4jax.text.messages import parse_messages, parse_tools
@@ -34,14 +35,15 @@ class Example(NamedTuple):
 
 
 def _of_each_line[Line, Result](
-    name: str, lines: Iterable[tuple[int, Line]], function: Callable[[int, Line], Result]
+    name: str, lines: Sequence[tuple[int, Line]], function: Callable[[int, Line], Result]
 ) -> list[Result]:
     results, faults = [], []
-    for number, line in lines:
-        try:
-            results.append(function(number, line))
-        except Ds4jaxError as error:
-            faults.append(f"line {number}: {error}")
+    with Wait("reading the chats") as wait:
+        for number, line in wait.each(lines):
+            try:
+                results.append(function(number, line))
+            except Ds4jaxError as error:
+                faults.append(f"line {number}: {error}")
     if faults:
         more = [f"and {len(faults) - NAMED_LINES:,} more lines"] * (len(faults) > NAMED_LINES)
         raise Ds4jaxError(f"{name}: {'; '.join(faults[:NAMED_LINES] + more)}")
@@ -104,4 +106,4 @@ def examples_of(
                 raise Ds4jaxError(f"it has {len(tokens):,} tokens or more, and the context is {context:,}")
         yield Example(tokens, learnt)
 
-    return _of_each_line(chats.name, ((own.line, own) for own in chats.chats), lambda _, own: list(examples(own)))
+    return _of_each_line(chats.name, [(own.line, own) for own in chats.chats], lambda _, own: list(examples(own)))

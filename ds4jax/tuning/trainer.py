@@ -19,6 +19,7 @@ from ds4jax.experts.mixture import PASSING_BYTES
 from ds4jax.models.base import Compute, Model
 from ds4jax.models.lora import chosen_names
 from ds4jax.options import TuneOptions
+from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.edits import matrix_shapes_in
 from ds4jax.runtime.steps import Pools
 from ds4jax.runtime.weights import footprint_of
@@ -128,16 +129,19 @@ class Trainer:
 
     def loss(self, pools: Pools, examples: Sequence[Example]) -> float:
         """The mean over the tokens to learn."""
-        model, own = self.model, passes(examples, self._course.batch, self._context)
-        return sum(float(summed_loss(model, pools, one)) for one in own) / sum(sum(e.learnt) for e in examples)
+        model, own = self.model, list(passes(examples, self._course.batch, self._context))
+        with waiting("scoring") as wait:
+            total = sum(float(summed_loss(model, pools, one)) for one in wait.each(own))
+        return total / sum(sum(e.learnt) for e in examples)
 
     def step(self, pools: Pools, examples: Sequence[Example]) -> float:
         """Returns the loss before it. If that or its gradient is not finite, it changes nothing and returns NaN."""
         gradient_of = jax.value_and_grad(lambda vector, one: summed_loss(self._with(vector), pools, one))
         total, gradient, count = 0.0, jnp.zeros_like(self._vector), sum(sum(e.learnt) for e in examples)
-        for one in passes(examples, self._course.batch, self._context):
-            loss, own = gradient_of(self._vector, one)
-            total, gradient = total + float(loss), jax.block_until_ready(gradient + own)
+        with waiting("training") as wait:
+            for one in wait.each(list(passes(examples, self._course.batch, self._context))):
+                loss, own = gradient_of(self._vector, one)
+                total, gradient = total + float(loss), jax.block_until_ready(gradient + own)
         if not (math.isfinite(total) and jnp.isfinite(gradient).all()):
             return math.nan
         self._vector, self._state = self._update(self._vector, self._state, gradient / count)

@@ -5,6 +5,7 @@ from ds4jax.worker.parent_death import attach
 if __name__ == "__main__":
     descriptors = attach()
 
-    from ds4jax.worker.serving import Worker
+    from ds4jax import console
 
-    Worker(*descriptors).run()
+    with console.logging_waits():
+        console.imported("ds4jax.worker.serving").Worker(*descriptors).run()

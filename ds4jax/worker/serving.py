@@ -17,9 +17,10 @@ import jax
 
 from converters import Ds4jaxError
 from ds4jax.api.engine import Engine
-from ds4jax.console import progress_bar, say
+from ds4jax.console import Wait, say
 from ds4jax.messages import Cancel, Finished, Report, Status, error_text
 from ds4jax.options import ClusterOptions, DraftOptions, LoadOptions
+from ds4jax.runtime.compiles import compiles
 from ds4jax.runtime.faults import OUT_OF_MEMORY, is_out_of_memory
 from ds4jax.runtime.loading import load_model
 from ds4jax.runtime.opening import planned
@@ -28,7 +29,6 @@ from ds4jax.runtime.split.leader import SharedRunner
 from ds4jax.runtime.split.peers import join
 from ds4jax.runtime.vision import rules_of
 from ds4jax.scheduler.grammar import Grammars
-from ds4jax.scheduler.metrics import compiles
 from ds4jax.scheduler.serving import SchedulerThread
 from ds4jax.text import Tokenizer
 from ds4jax.worker import channel
@@ -89,10 +89,10 @@ class Worker:
     def _load(self, load: Load) -> Engine:
         join(ClusterOptions(**load.cluster))
         options, start = LoadOptions(**load.options), time.perf_counter()
-        with planned(load.model, options) as opened, progress_bar("loading") as draw:
+        with planned(load.model, options) as opened, Wait("loading", of_bytes=True) as wait:
 
             def progress(done: int, total: int) -> None:
-                draw(done, total)
+                wait(done, total)
                 if self._is_due():
                     self._channel.send(Shown(Status(starting="loading", progress=done / total)))
 
@@ -116,9 +116,9 @@ class Worker:
             runner.warm_up_all(lambda done, total: None)
             self._channel.send(Ready(model.identity.files, str(engine)))
             return runner.follow()
-        grammars, tiers, ready = Grammars(engine.tokenizer, engine.chat.calls), None, False
+        grammars, tiers, ready, early = Grammars(engine.tokenizer, engine.chat.calls), None, False, False
         scheduler = SchedulerThread(runner, grammars, cache=load.cache, warms_up=True, on_fatal=self._on_fatal)
-        with contextlib.closing(scheduler), progress_bar("compiling", of_bytes=False) as draw:
+        with contextlib.closing(scheduler):
             while self._obey(scheduler):
                 if not self._is_due():
                     continue
@@ -126,10 +126,9 @@ class Worker:
                 # A wait for a GPU that has hung may spin, so there the CPU's time shows nothing but compiling.
                 computing = compiles().were_busy() or model.device.platform == "cpu"
                 if not ready:
-                    draw(int(100 * status.progress), 100)
                     if ready := not status.starting:
                         say(f"ready after {time.perf_counter() - start:.1f} s of compiling")
-                    if ready or scheduler.answers:
+                    if ready or (not early and (early := scheduler.answers)):
                         self._channel.send(Ready(model.identity.files, str(engine), warm=ready))
                 self._channel.send(Shown(status, computing, None if tiers is shown else list(map(bytes, tiers))))
         if isinstance(runner, SharedRunner):

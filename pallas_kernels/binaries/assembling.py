@@ -121,6 +121,10 @@ def buffers_of(ptx: str) -> list[int]:
     return [places[name] for name in re.findall(r"(?m)^\s*\.param .* (\w+_param_\d+)", ptx)]
 
 
+def cuda_program(name: str) -> str:
+    return shutil.which(name, path=f"{mgpu.core.cuda_root}/bin") or name
+
+
 def assembled(ptx: str, ptxas: str) -> tuple[bytes, str]:
     """The machine code, and the report. Mosaic may name a later version of PTX than CUDA 12 knows, but uses none."""
     (target,) = re.findall(r"\.target (\w+)", ptx)
@@ -138,7 +142,7 @@ def assembled(ptx: str, ptxas: str) -> tuple[bytes, str]:
 def _binary(number: int, call: Call, device: jax.Device, overlaps: bool) -> Binary:
     kernel, ptx = call.kernel, _ptx(call, device, overlaps)
     (entry,), given_bytes = re.findall(r"\.entry (\w+)", ptx), kernel.shared_bytes
-    name, ptxas = f"{entry}_{number:x}", shutil.which("ptxas", path=f"{mgpu.core.cuda_root}/bin") or "ptxas"
+    name, ptxas = f"{entry}_{number:x}", cuda_program("ptxas")
     text = re.sub(_BUFFER, "", ptx, flags=re.MULTILINE).replace(entry, name)
     if 0 < given_bytes <= MAX_STATIC_BYTES:
         text, count = re.subn(_SHARED, rf".shared .align {launch.SHARED_ALIGNMENT} .b8 \1[{given_bytes}];", text)

@@ -14,8 +14,8 @@ import ds4jax
 from ds4jax import Ds4jaxError
 from ds4jax.messages import Request
 from ds4jax.options import SamplingParams
+from ds4jax.runtime.compiles import compiles
 from ds4jax.runtime.runner import ModelRunner
-from ds4jax.scheduler.metrics import compiles
 from ds4jax.scheduler.prefix_cache import PrefixCache
 from ds4jax.scheduler.scheduler import Scheduler
 from tests.qwen_files import qwen_draft_weights, write_qwen, write_weights

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ds4jax
-from ds4jax.cli import loading
 from ds4jax.options import SamplingParams
 from ds4jax.scheduler.scheduler import Scheduler
 from ds4jax.text import chat_format
@@ -220,16 +219,3 @@ def test_a_fault_of_the_device_is_one_line(refusal, monkeypatch):
 
     monkeypatch.setattr(ds4jax, "load", load)
     assert "ILLEGAL_ADDRESS; `ds4jax doctor`" in refusal(1, "run", "-p", "Hi")
-
-
-def test_long_compiling_is_noted_once(monkeypatch, capfd):
-    def compile_something():
-        jax.jit(lambda x: x + 1)(1)
-        return capfd.readouterr().err.count("note: compiling")
-
-    with loading.noting_long_compiling():
-        assert compile_something() == 0
-    monkeypatch.setattr(loading, "PATIENCE_SECONDS", 1e-9)
-    assert compile_something() == 0
-    with loading.noting_long_compiling():
-        assert (compile_something(), compile_something()) == (1, 0)

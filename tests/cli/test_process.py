@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-OWN_LINES = ("loading: ", "loaded in ", "compile: ")
+OWN_LINES = ("loaded in ", "compile: ")
 ENDLESS = ["--temp", "0", "--raw-prompt", "--prompt", "1"]
 
 

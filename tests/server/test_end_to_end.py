@@ -13,9 +13,7 @@ from tests.reliability.kill_worker import KINDS, request
 from tests.serving import Server
 
 OWN_LINES = (
-    "loading: ",
     "loaded in ",
-    "compiling: ",
     "ready after ",
     "listening on ",
     "warning: the worker failed",

@@ -15,7 +15,6 @@ from ds4jax.cli.doctor.report import Check, Finding, findings, line
 from ds4jax.cli.doctor.system import system_checks
 from ds4jax.cli.loading import DRAFTING, Loading, with_loading
 from ds4jax.cli.plan import memory_lines
-from ds4jax.console import progress_bar
 from ds4jax.memory import machine
 from ds4jax.runtime.kernels import choose_backend
 from ds4jax.runtime.opening import gpu_limits, planned
@@ -56,8 +55,7 @@ def _model_checks(model: str, loading: Loading) -> Iterator[Check]:
             return Finding("ok", "\n".join(memory_lines(plan, gpu=device.platform == "gpu")))
 
     def load() -> Finding:
-        with progress_bar("loading") as progress:
-            made["engine"] = ds4jax.load(model, progress=progress, **vars(options))
+        made["engine"] = ds4jax.load(model, **vars(options))
         return Finding("ok", str(made["engine"]))
 
     yield Check("plan", plan, "the checks of the model cannot run until this is put right")

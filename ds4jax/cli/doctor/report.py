@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from converters import Ds4jaxError
+from ds4jax.runtime.compiles import waiting
 
 Status = Literal["ok", "warning", "FAILED"]
 _SECRET = re.compile("TOKEN|KEY|SECRET|PASSWORD", re.IGNORECASE)
@@ -42,7 +43,8 @@ def scrubbed(text: str) -> str:
 def findings(checks: Iterable[Check]) -> Iterator[tuple[str, Finding]]:
     for check in checks:
         try:
-            finding = check.run()
+            with waiting(check.name):
+                finding = check.run()
         except Exception as error:
             cause = str(error) if isinstance(error, Ds4jaxError) else f"{type(error).__name__}: {error}"
             finding = Finding("FAILED", scrubbed(cause)[:600], check.advice)
