@@ -1,10 +1,11 @@
 """Making pools, and filling them and the RAM behind them."""
 
+import contextlib
 import dataclasses
 import statistics
 import timeit
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -188,19 +189,25 @@ def emptied(pool: Pool, device: jax.Device) -> Pool:
     return dataclasses.replace(pool, words=jnp.zeros(pool.words.shape, jnp.int32, device=device), cache=cache)
 
 
-def replace_lost(pools: list[Pool], device: jax.Device) -> None:
+def _replace_lost(pools: list[Pool], device: jax.Device) -> None:
     for index, pool in enumerate(pools):
         if pool.pager and pool.lost:
             pool.words.delete()  # there is no room for both
             pools[index] = emptied(pool, device)
 
 
-def settle(pools: list[Pool], device: jax.Device) -> list[BaseException | None]:
-    """After steps: replaces any pool that was lost, waits for those that need the host, and returns what failed."""
-    errors = []
-    replace_lost(pools, device)
-    for pool in pools:
-        if pool.pager and pool.needs_host:
-            pool.words.block_until_ready()
-            errors.append(pool.pager.take_error())
-    return errors
+@contextlib.contextmanager
+def settling(pools: list[Pool], device: jax.Device) -> Iterator[None]:
+    """Around steps. It replaces any pool that was lost, waits for those that need the host, and raises what failed."""
+    _replace_lost(pools, device)  # a step may fail after it has returned
+    try:
+        yield
+    finally:
+        _replace_lost(pools, device)
+        errors = []
+        for pool in pools:
+            if pool.pager and pool.needs_host:
+                pool.words.block_until_ready()
+                errors.append(pool.pager.take_error())
+        if error := next(filter(None, errors), None):
+            raise error

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float32
 
 from converters.limits import MAX_LAYERS
 from ds4jax.experts.link import link_to
-from ds4jax.experts.loading import replace_lost, settle
+from ds4jax.experts.loading import settling
 from ds4jax.experts.prefetcher import Prefetcher
 from ds4jax.models.base import Batch, Model
 from ds4jax.runtime import programs
@@ -203,10 +203,9 @@ class Stage:
         self.awaited.add(threading.get_ident())
         with self._lock, lowering_for(self.device):
             self.awaited.remove(threading.get_ident())
-            replace_lost(self.pools, self.device)  # a step may fail after it has returned
             try:
-                yield
+                with settling(self.pools, self.device):
+                    yield
             finally:
-                errors = [table.take_error() for table in self.tables] + settle(self.pools, self.device)
-                if error := next(filter(None, errors), None):
+                if error := next(filter(None, [table.take_error() for table in self.tables]), None):
                     raise error

@@ -22,6 +22,7 @@ from ds4jax.scheduler.prefix_cache import PrefixCache
 from ds4jax.scheduler.scheduler import Scheduler
 from pallas_kernels.delta.rule import SPAN, delta_rule
 from pallas_kernels.mailbox import layout
+from tests.memory import answers as scheduled
 from tests.models.running import answers, batch_of, read_prompt
 from tests.qwen_files import (
     END,
@@ -204,7 +205,7 @@ def test_a_failed_read_is_one_line_and_the_session_goes_on(engine, shards, want)
 @pytest.mark.slow
 @pytest.mark.parametrize("spec", [0, 3])
 def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeypatch, spec):
-    """One read is slower than a kernel will wait, and one fails."""
+    """One read is slower than a kernel will wait, and one fails. With drafts it has a head, and streams its experts."""
 
     def answer(engine):
         list(generation := engine.generate("Why is the sky blue?", raw=True, spec=spec, **GREEDY))
@@ -222,7 +223,8 @@ def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeyp
 
     monkeypatch.setattr(DiskTable, "_words", read)
     monkeypatch.setattr(layout, "PATIENCE_SECONDS", 0.05)
-    looping = load_unoptimised(shards[0], ple_gguf=shards[1], context=64, prefill_chunk=32)
+    extras = {"mtp": shards[0].with_name("draft.gguf"), "expert_cache": 5, "auto_profile": False} if spec else {}
+    looping = load_unoptimised(shards[0], ple_gguf=shards[1], context=64, prefill_chunk=32, **extras)
     looping.loaded.pipeline.stages[0].whole = True  # the loop that a GPU has
     faults.append(lambda: time.sleep(0.2))
     assert len(want) == 8 and answer(looping) == want and not faults
@@ -231,6 +233,13 @@ def test_the_decode_loop_gets_its_rows_through_a_mailbox(shards, engine, monkeyp
         answer(looping)
     faults.clear()
     assert answer(looping) == want
+    if spec:
+        by_layers, looped = (
+            scheduled.answers(scheduled.scheduler_for(own, 1, DraftOptions(3)), [[5] * 9], 20, forced_acceptance=0.7)[0]
+            for own in (engine, looping)
+        )
+        assert looped.tokens == by_layers.tokens and 0 < looped.sequence.accepted < looped.sequence.drafted
+        assert looping.loaded.plan.can_miss
 
 
 @pytest.mark.slow

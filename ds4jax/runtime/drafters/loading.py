@@ -9,7 +9,7 @@ import jax
 
 from converters import ModelFiles
 from converters.architectures.dspark import NAME as DSPARK
-from ds4jax.experts.loading import resident_pool, settle
+from ds4jax.experts.loading import resident_pool, settling
 from ds4jax.experts.pool import Pool
 from ds4jax.memory.plan import DraftBytes, dense_size, whole_pools
 from ds4jax.models import DRAFT_HEADS, dspark
@@ -32,12 +32,8 @@ class DraftPools:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[list[Pool]]:
         """As a stage's."""
-        with self._lock if self.pools else contextlib.nullcontext():
-            try:
-                yield self.pools
-            finally:
-                if error := next(filter(None, settle(self.pools, self._device)), None):
-                    raise error
+        with self._lock if self.pools else contextlib.nullcontext(), settling(self.pools, self._device):
+            yield self.pools
 
 
 def head_bytes(

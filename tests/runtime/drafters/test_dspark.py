@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+import jax
 import numpy as np
 import pytest
 
@@ -46,6 +47,13 @@ def test_streamed_experts_give_the_same_drafts_and_a_failed_read_is_an_error(loa
     by_layers = forced(engine)
     monkeypatch.setattr(engine.loaded.pipeline.stages[0], "whole", True)  # as on a GPU
     assert by_layers == forced(engine) == forced(resident)
+    if jax.default_backend() == "cpu":  # which is sure to fail this allocation after the call
+        pools = engine.loaded.draft_pools.pools
+        failed = jax.jit(lambda x: jax.lax.sort(jax.lax.iota(np.float32, 2**46) * x)[0].astype(int))(2.0)
+        pools[0] = jax.jit(lambda pool, x: jax.tree.map(lambda own: own + x, pool))(pools[0], failed)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
+            pools[0].words.block_until_ready()
+        assert forced(engine) == by_layers
     os.truncate(engine.loaded.files.path.with_name("dspark.gguf"), 0)
     with pytest.raises(ds4jax.Ds4jaxError, match=r"dspark\.gguf"):
         forced(engine)
