@@ -1,41 +1,55 @@
 """Compiles each kernel to machine code for a card that need not be present, and shows its registers and spills.
 
 It needs the `cuda` extra and the package `nvidia-cuda-nvdisasm`, and no GPU. The shapes are DeepSeek V4 Flash's, and
-some of Qwen's. It fails if a kernel spills inside a loop.
+some of Qwen's; or with `--layout`, those of a published file's own programs. It fails if a kernel spills inside a loop.
 
-python -m benchmarks.compile_kernels 8.6 [--tokens 1 2048] [--batch 1] [--only PATTERN] [--keep FOLDER]
+python -m benchmarks.compile_kernels 8.6 [--tokens 1 2048] [--batch 1] [--only PATTERN] [--layout NAME] [--keep FOLDER]
 """
 
 import argparse
+import contextlib
 import functools
 import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 
-from benchmarks.cases import Case, every_case
+from benchmarks.cases import every_case
+from benchmarks.lowering import lowered
+from benchmarks.synthetic.layouts import LAYOUTS, write_hollow
+from converters import open_model
+from ds4jax.runtime.widened import widened
 from pallas_kernels.binaries import assembling, launching
 from pallas_kernels.binaries.overlap import overlapping
 from pallas_kernels.binaries.tasks import Binary
 from pallas_kernels.matmul.matvec import MAX_TOKENS
+from pallas_kernels.simt import launch
 
 ARCHITECTURES = ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"]
+CONTEXT = 32768
 
 
-def start(case: Case, device: jax.Device, tokens: int) -> list[int]:
-    """Returns the numbers of the kernels that no earlier case has."""
-    known = set(launching.builds)
-    with (
-        jax.default_device(device),
-        mock.patch.object(launching, "works", lambda: True),
-        overlapping(tokens <= MAX_TOKENS),
-    ):
-        jax.eval_shape(functools.partial(case.operation, backend="gpu"), *jax.eval_shape(case.operands))
-    return [number for number in launching.builds if number not in known]
+def of_cases(counts: list[int], batch: int, only: str) -> Iterator[str]:
+    """Yields each one's name, once its kernels' builds have started."""
+    for tokens, case in ((n, case) for n in counts for case in every_case(n, batch) if re.search(only, case.name)):
+        with overlapping(tokens <= MAX_TOKENS):
+            jax.eval_shape(functools.partial(case.operation, backend="gpu"), *jax.eval_shape(case.operands))
+        yield f"{tokens:5} tokens  {case.name:32}"
+
+
+def of_layout(name: str, chunks: list[int]) -> Iterator[str]:
+    """Likewise, for its decode loop and its layers' prefills."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_hollow(Path(folder, "hollow.gguf"), LAYOUTS[name])
+        with contextlib.closing(open_model(path)) as files:
+            own = widened(files, jnp.dtype("bfloat16"))
+            yield from (f"{program:46}" for program, _ in lowered(own, None, chunks, CONTEXT))
 
 
 def spills_in_loops(listing: str) -> int:
@@ -61,7 +75,8 @@ def describe(binary: Binary, looping: int) -> str:
     (registers,), (spilled,) = (re.findall(x, binary.report) for x in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
     slowed = " (the assembler warns of lost speed)" * ("Performance Loss" in binary.report)
     shared_bytes = binary.shared_bytes + sum(map(int, re.findall(r"(\d+) bytes smem", binary.report)))
-    spills = f"{spilled} bytes spilled" + f", with {looping} such loads and stores in loops" * bool(looping)
+    kernel = binary.name.partition("_mosaic")[0]
+    spills = f"{spilled} bytes spilled" + f", with {looping} such loads and stores in {kernel}'s loops" * bool(looping)
     return f"{registers} registers, {shared_bytes // 1024} KiB shared, {spills}{slowed}"
 
 
@@ -71,22 +86,28 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2048])
     parser.add_argument("--batch", type=int, default=1, help="sequences, each with so many tokens")
     parser.add_argument("--only", default="", help="compile the cases whose name matches this")
+    parser.add_argument("--layout", choices=LAYOUTS, help="then `--tokens` are the sizes of chunks")
     parser.add_argument("--keep", type=Path, help="a folder for the machine code, which `nvdisasm` reads")
     args = parser.parse_args()
     assembling.leave_the_gpu_alone()
     try:
-        device = assembling.card(args.architecture)
+        assembling.card(args.architecture)
     except RuntimeError as error:
         parser.exit(1, f"error: this needs the 'cuda' extra: {str(error).splitlines()[0]}\n")
     if not shutil.which(assembling.cuda_program("nvdisasm")):
         parser.exit(1, "error: this needs nvdisasm: add `--with nvidia-cuda-nvdisasm` to `uv run`\n")
-    cases = [(n, case) for n in args.tokens for case in every_case(n, args.batch) if re.search(args.only, case.name)]
-    faulty = 0
-    for (tokens, case), numbers in [(both, start(both[1], device, both[0])) for both in cases]:
-        binaries = [own for number in numbers for own in launching.builds[number].result() if own.number == number]
+    names = of_layout(args.layout, args.tokens) if args.layout else of_cases(args.tokens, args.batch, args.only)
+    with (
+        mock.patch.object(launching, "works", lambda: True),
+        mock.patch.object(launch, "architecture", lambda: args.architecture),
+    ):
+        ends, faulty, first = [(name, len(launching.builds)) for name in names], 0, 0
+    for name, end in ends:
+        builds, first = list(launching.builds.items())[first:end], end
+        binaries = [own for number, build in builds for own in build.result() if own.number == number]
         looping = [spills_in_loops(disassembled(binary)) for binary in binaries]
         faulty, text = faulty + sum(map(bool, looping)), "; ".join(map(describe, binaries, looping))
-        print(f"{tokens:5} tokens  {case.name:32} {text or 'no new kernel'}", flush=True)
+        print(name, text or "no new kernel", flush=True)
         for binary in binaries if args.keep else ():
             args.keep.mkdir(parents=True, exist_ok=True)
             (args.keep / f"{binary.name}.cubin").write_bytes(binary.cubin)

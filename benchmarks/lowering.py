@@ -35,6 +35,7 @@ from ds4jax.runtime.drafters.pacing import PATIENCE, UNTRIED, assumed_costs
 from ds4jax.runtime.mailbox import Mailbox
 from ds4jax.runtime.sampler import start_sampling
 from ds4jax.runtime.weights import FileWeights
+from pallas_kernels.binaries.overlap import overlapping
 from pallas_kernels.quant import QuantMatrix
 
 
@@ -105,7 +106,9 @@ def lowered(
         functools.partial(decode.run_loop, shape=shape),
         (*programs.flatten([model]), pools, None),
     )
-    yield "decode loop", _lower(run_loop, fixed, ((), footprint.state, loop), inputs)
+    with overlapping(True):
+        program = _lower(run_loop, fixed, ((), footprint.state, loop), inputs)
+    yield "decode loop", program
     if draft:
         yield "draft", _lower_draft(draft, model, compute, context)
     blocks = enumerate(zip(model.blocks, files.expert_layouts, strict=True))
