@@ -66,6 +66,9 @@ def spills_in_loops(listing: str) -> int:
 
 
 def disassembled(binary: Binary) -> str:
+    """Nothing, unless it spills: this takes as long as assembling."""
+    if " 0 bytes spill stores" in binary.report:
+        return ""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.cubin)
         return subprocess.check_output([assembling.cuda_program("nvdisasm"), "--print-code", file.name], text=True)
