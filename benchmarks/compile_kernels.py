@@ -1,9 +1,9 @@
 """Compiles each kernel to machine code for a card that need not be present, and shows its registers and spills.
 
 It needs the `cuda` extra and the package `nvidia-cuda-nvdisasm`, and no GPU. The shapes are DeepSeek V4 Flash's, and
-some of Qwen's; or with `--layout`, those of a published file's own programs. It fails if a kernel spills inside a loop.
+some of Qwen's; or with `--layout`, those of published files' own programs. It fails if a kernel spills inside a loop.
 
-python -m benchmarks.compile_kernels 8.6 [--tokens 1 2048] [--batch 1] [--only PATTERN] [--layout NAME] [--keep FOLDER]
+python -m benchmarks.compile_kernels 8.6 [--tokens 1 2048] [--batch 1] [--only PATTERN] [--layout ...] [--keep FOLDER]
 """
 
 import argparse
@@ -13,7 +13,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -43,13 +43,14 @@ def of_cases(counts: list[int], batch: int, only: str) -> Iterator[str]:
         yield f"{tokens:5} tokens  {case.name:32}"
 
 
-def of_layout(name: str, chunks: list[int]) -> Iterator[str]:
-    """Likewise, for its decode loop and its layers' prefills."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = write_hollow(Path(folder, "hollow.gguf"), LAYOUTS[name])
-        with contextlib.closing(open_model(path)) as files:
-            own = widened(files, jnp.dtype("bfloat16"))
-            yield from (f"{program:46}" for program, _ in lowered(own, None, chunks, CONTEXT))
+def of_layouts(names: Iterable[str], chunks: list[int]) -> Iterator[str]:
+    """Likewise, for each one's decode loop and its layers' prefills."""
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            path = write_hollow(Path(folder, "hollow.gguf"), LAYOUTS[name])
+            with contextlib.closing(open_model(path)) as files:
+                own = widened(files, jnp.dtype("bfloat16"))
+                yield from (f"{name}: {program:26}" for program, _ in lowered(own, None, chunks, CONTEXT))
 
 
 def spills_in_loops(listing: str) -> int:
@@ -89,7 +90,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2048])
     parser.add_argument("--batch", type=int, default=1, help="sequences, each with so many tokens")
     parser.add_argument("--only", default="", help="compile the cases whose name matches this")
-    parser.add_argument("--layout", choices=LAYOUTS, help="then `--tokens` are the sizes of chunks")
+    parser.add_argument("--layout", nargs="*", choices=LAYOUTS, help="alone, all; `--tokens` are then sizes of chunks")
     parser.add_argument("--keep", type=Path, help="a folder for the machine code, which `nvdisasm` reads")
     args = parser.parse_args()
     assembling.leave_the_gpu_alone()
@@ -99,7 +100,8 @@ def main() -> None:
         parser.exit(1, f"error: this needs the 'cuda' extra: {str(error).splitlines()[0]}\n")
     if not shutil.which(assembling.cuda_program("nvdisasm")):
         parser.exit(1, "error: this needs nvdisasm: add `--with nvidia-cuda-nvdisasm` to `uv run`\n")
-    names = of_layout(args.layout, args.tokens) if args.layout else of_cases(args.tokens, args.batch, args.only)
+    cases = of_cases(args.tokens, args.batch, args.only)
+    names = cases if args.layout is None else of_layouts(args.layout or LAYOUTS, args.tokens)
     with (
         mock.patch.object(launching, "works", lambda: True),
         mock.patch.object(launch, "architecture", lambda: args.architecture),
