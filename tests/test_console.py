@@ -38,7 +38,7 @@ def tick():
 
 
 def test_a_terminal_shows_the_innermost_wait_and_keeps_an_unfinished_line(shown, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # which makes any stream count as a terminal
     monkeypatch.setenv("COLUMNS", "70")
     with console.Wait("reading") as outer:
         outer(2, 8)
@@ -67,7 +67,8 @@ def test_a_command_logs_each_tenth_once_and_then_a_reminder(shown, monkeypatch):
 
 @pytest.mark.parametrize("why", ["short", "a library's, in a log", "turned off"])
 def test_a_wait_shows_nothing_if_it_is(shown, monkeypatch, why):
-    monkeypatch.setenv("TTY_COMPATIBLE", str(int("log" not in why)))
+    if "log" not in why:
+        monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("DS4JAX_NO_PROGRESS", "1" * (why == "turned off"))
     monkeypatch.setattr(console, "PATIENCE_SECONDS", 1000 * (why == "short"))
     with console.Wait("reading"):
