@@ -7,7 +7,6 @@ python -m benchmarks.compile_kernels 8.6 [--tokens 1 2048] [--batch 1] [--only P
 """
 
 import argparse
-import contextlib
 import functools
 import re
 import shutil
@@ -21,9 +20,8 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.cases import every_case
-from benchmarks.lowering import lowered
-from benchmarks.synthetic.layouts import LAYOUTS, write_hollow
-from converters import open_model
+from benchmarks.lowering import CONTEXT, lowered, opened_hollow
+from benchmarks.synthetic.layouts import LAYOUTS
 from ds4jax.runtime.widened import widened
 from pallas_kernels.binaries import assembling, launching
 from pallas_kernels.binaries.overlap import overlapping
@@ -32,7 +30,6 @@ from pallas_kernels.matmul.matvec import MAX_TOKENS
 from pallas_kernels.simt import launch
 
 ARCHITECTURES = ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0", "12.1"]
-CONTEXT = 32768
 
 
 def of_cases(counts: list[int], batch: int, only: str) -> Iterator[str]:
@@ -46,11 +43,9 @@ def of_cases(counts: list[int], batch: int, only: str) -> Iterator[str]:
 def of_layouts(names: Iterable[str], chunks: list[int]) -> Iterator[str]:
     """Likewise, for each one's decode loop and its layers' prefills."""
     for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            path = write_hollow(Path(folder, "hollow.gguf"), LAYOUTS[name])
-            with contextlib.closing(open_model(path)) as files:
-                own = widened(files, jnp.dtype("bfloat16"))
-                yield from (f"{name}: {program:26}" for program, _ in lowered(own, None, chunks, CONTEXT))
+        with opened_hollow(LAYOUTS[name]) as files:
+            own = widened(files, jnp.dtype("bfloat16"))
+            yield from (f"{name}: {program:26}" for program, _ in lowered(own, None, chunks, CONTEXT))
 
 
 def spills_in_loops(listing: str) -> int:

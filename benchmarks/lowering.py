@@ -38,6 +38,8 @@ from ds4jax.runtime.weights import FileWeights
 from pallas_kernels.binaries.overlap import overlapping
 from pallas_kernels.quant import QuantMatrix
 
+CONTEXT = 32768
+
 
 class _Blanks(FileWeights):
     def _load(self, names: list[str]) -> QuantMatrix:
@@ -122,6 +124,14 @@ def lowered(
             yield f"prefill of {size}, layer {layer}", _lower(steps.run_block, *operands)
 
 
+@contextlib.contextmanager
+def opened_hollow(layout: Layout) -> Iterator[ModelFiles]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_hollow(Path(folder, "hollow.gguf"), layout)
+        with contextlib.closing(open_model(path)) as files:
+            yield files
+
+
 def _report(files: ModelFiles, chunks: list[int], context: int) -> None:
     total, start = 0.0, time.process_time()
     for name, program in lowered(files, None, chunks, context):
@@ -134,13 +144,11 @@ def _report(files: ModelFiles, chunks: list[int], context: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--chunks", type=int, nargs="*", default=[2048])
-    parser.add_argument("--context", type=int, default=32768)
+    parser.add_argument("--context", type=int, default=CONTEXT)
     parser.add_argument("--layout", choices=LAYOUTS, help="a few layers of this published file instead")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        path = write_hollow(Path(folder, "hollow.gguf"), LAYOUTS.get(args.layout, Layout(SHAPES["full"], {})))
-        with contextlib.closing(open_model(path)) as files:
-            _report(files, args.chunks, args.context)
+    with opened_hollow(LAYOUTS.get(args.layout, Layout(SHAPES["full"], {}))) as files:
+        _report(files, args.chunks, args.context)
 
 
 if __name__ == "__main__":

@@ -105,11 +105,11 @@ class Engine(Uncopyable):
 
     def logits(self, tokens: Tokens, images: Iterable[ImageSource] = ()) -> Float32[np.ndarray, "tokens vocab"]:
         """The logits after each token. There is an image for each run of pads, or none at all."""
+        ids, parts, done = token_ids(tokens, self.loaded.vocab), [], 0
         with waiting("reading") as wait:
-            ids, parts = token_ids(tokens, self.loaded.vocab), []
             for logits in self.session().all_logits(ids, images):
                 parts.append(logits)
-                wait(sum(map(len, parts)), len(ids))
+                wait(done := done + len(logits), len(ids))
         return np.concatenate(parts)
 
     def perplexity(self, tokens: Tokens) -> float:

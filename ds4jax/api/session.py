@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from ds4jax.messages import Image, images_for
 from ds4jax.models.base import Tokens
 from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.faults import StateLost
-from ds4jax.runtime.runner import ModelRunner, only
+from ds4jax.runtime.runner import ModelRunner, Progress, only
 from ds4jax.runtime.steps import Carry
 from ds4jax.runtime.work import Prefill, Read, Write
 from ds4jax.text.images import PAD, ImageSource, placed
@@ -65,8 +65,8 @@ class Session(Uncopyable):
 
     def prefill(self, tokens: Tokens, images: Iterable[ImageSource] = ()) -> Float32[Array, " vocab"]:
         """Appends tokens, and returns the logits after the last. There is an image for each run of pads, or none."""
-        with self._appending(tokens, images) as ids, contextlib.closing(self._chunks(ids)) as chunks:
-            for carry, length in chunks:
+        with self._appending(tokens, images) as ids, waiting("reading") as wait:
+            for carry, length in self._chunks(ids, progress=wait):
                 if self._held == self.position + len(ids):
                     logits = only(self._model.pipeline.logits(carry, length - 1, 1))
             return logits
@@ -76,7 +76,7 @@ class Session(Uncopyable):
         with self._appending([token]) as ids:
             earlier = images_for(self._images, self.position, self.position)
             while True:
-                list(self._chunks([]))
+                self._catch_up()
                 self._held = 0
                 with contextlib.suppress(StateLost), waiting("decoding"):
                     logits, self._held = self._runner.feed(self.position, ids[0], earlier), self.position + 1
@@ -95,7 +95,7 @@ class Session(Uncopyable):
     def fork(self) -> "Session":
         """Another session with the same tokens, and a copy of the state. Neither affects the other from then on."""
         with self._exclusive.take(), self._recovering():
-            list(self._chunks([]))
+            self._catch_up()
             other = Session(ModelRunner(self._model))
             other._take_over(self._tokens, self._images, self._parts(), self._marks)
             return other
@@ -142,7 +142,7 @@ class Session(Uncopyable):
         if self._held > self.position:
             self._held = max(self._marks, default=0)
             self._runner.execute(Write(0, self._held // PAGE_TOKENS, self._held, self._marks.get(self._held)))
-        list(self._chunks([]))
+        self._catch_up()
         self._mark()
 
     def _mark(self) -> bytes | None:
@@ -159,7 +159,7 @@ class Session(Uncopyable):
         """For `Engine.restore`. The file appears whole or not at all, and only its owner can read it."""
         path = file_path("path", path)
         with self._exclusive.take(), self._recovering():
-            list(self._chunks([]))
+            self._catch_up()
             with self._model.peers.together():
                 self._saving.save(
                     path, self._tokens, self._images, lambda part: self._runner.execute(Read(0, part, self.position))
@@ -193,28 +193,33 @@ class Session(Uncopyable):
                 raise
             self._tokens += ids
 
-    def _chunks(self, ids: list[int], *, every_output: bool = False) -> Generator[tuple[Carry, int]]:
+    def _catch_up(self) -> None:
+        """Computes again whatever the state lacks."""
+        if self._held < self.position:
+            with waiting("reading") as wait:
+                list(self._chunks([], progress=wait))
+
+    def _chunks(
+        self, ids: list[int], *, every_output: bool = False, progress: Progress = lambda done, total: None
+    ) -> Iterator[tuple[Carry, int]]:
         """Feeds whatever the state lacks, and then these ids. Yields each of their chunks' output and length.
 
-        Unless `every_output` is wanted, only the last token's is sure to be the model's. If it is, the caller shows
-        the progress.
+        Unless `every_output` is wanted, only the last token's is sure to be the model's.
         """
         first, done, total = self._held, self.position, self.position + len(ids)
-        with waiting("reading", late=True) as wait:
-            report = (lambda: None) if every_output else (lambda: wait(self._held - first, total - first))
-            while self._held < total:
-                report()
-                tokens = (self._tokens + ids)[self._held : done if self._held < done else total]
-                cuts = list(self._runner.chunks.cut(len(tokens)))
-                brief = 0 if every_output and self._held >= done else self._runner.chunks.count_brief(cuts, len(tokens))
-                try:
-                    images = images_for(self._images, self._held, self._held + len(tokens))
-                    outputs = self._runner.prefill(Prefill(0, self._held, tokens, cuts, images=images, brief=brief))
-                    for carry, (length, _) in zip(outputs, cuts, strict=True):
-                        self._held += length
-                        report()
-                        if self._held > done:
-                            done = self._held
-                            yield carry, length
-                except StateLost:
-                    self._held = 0
+        while self._held < total:
+            progress(self._held - first, total - first)
+            tokens = (self._tokens + ids)[self._held : done if self._held < done else total]
+            cuts = list(self._runner.chunks.cut(len(tokens)))
+            brief = 0 if every_output and self._held >= done else self._runner.chunks.count_brief(cuts, len(tokens))
+            try:
+                images = images_for(self._images, self._held, self._held + len(tokens))
+                outputs = self._runner.prefill(Prefill(0, self._held, tokens, cuts, images=images, brief=brief))
+                for carry, (length, _) in zip(outputs, cuts, strict=True):
+                    self._held += length
+                    progress(self._held - first, total - first)
+                    if self._held > done:
+                        done = self._held
+                        yield carry, length
+            except StateLost:
+                self._held = 0

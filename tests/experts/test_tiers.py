@@ -24,6 +24,7 @@ from ds4jax.experts.pager import Pager
 from ds4jax.memory import plan
 from ds4jax.options import DraftOptions
 from pallas_kernels.simt import remote
+from tests.experts.spoiling import spoilt
 from tests.kernel_cases import ON_GPU
 from tests.memory.answers import answers, assert_greedy, await_full_ram, scheduler_for
 from tests.model_files import write_granite
@@ -322,10 +323,7 @@ def test_a_pool_lost_to_an_interrupt_is_replaced(in_ram, logits, monkeypatch):
 def test_a_pool_whose_step_failed_after_it_returned_is_replaced(in_ram, logits):
     (stage,) = in_ram.loaded.pipeline.stages.values()
     assert in_ram.traffic  # which ends any loop that has the pool
-    failed = jax.jit(lambda x: jax.lax.sort(jax.lax.iota(np.float32, 2**46) * x)[0].astype(int))(2.0)
-    stage.pools[0] = jax.jit(lambda pool, x: jax.tree.map(lambda own: own + x, pool))(stage.pools[0], failed)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
-        stage.pools[0].words.block_until_ready()
+    stage.pools[0] = spoilt(stage.pools[0])
     check(in_ram, logits)
 
 

@@ -13,6 +13,7 @@ from benchmarks.synthetic.metadata import metadata
 from benchmarks.synthetic.tensors import model_tensors
 from ds4jax.cli.plan import memory_lines
 from ds4jax.options import DraftOptions
+from tests.experts.spoiling import spoilt
 from tests.memory.answers import answers, scheduler_for
 from tests.model_files import write_floats
 from tests.qwen_files import load_unoptimised
@@ -49,10 +50,7 @@ def test_streamed_experts_give_the_same_drafts_and_a_failed_read_is_an_error(loa
     assert by_layers == forced(engine) == forced(resident)
     if jax.default_backend() == "cpu":  # which is sure to fail this allocation after the call
         pools = engine.loaded.draft_pools.pools
-        failed = jax.jit(lambda x: jax.lax.sort(jax.lax.iota(np.float32, 2**46) * x)[0].astype(int))(2.0)
-        pools[0] = jax.jit(lambda pool, x: jax.tree.map(lambda own: own + x, pool))(pools[0], failed)
-        with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
-            pools[0].words.block_until_ready()
+        pools[0] = spoilt(pools[0])
         assert forced(engine) == by_layers
     os.truncate(engine.loaded.files.path.with_name("dspark.gguf"), 0)
     with pytest.raises(ds4jax.Ds4jaxError, match=r"dspark\.gguf"):
