@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +18,8 @@ from converters.files import File, stamp
 from converters.stored import StoredTensor
 from converters.vocabulary import Vocabulary
 from pallas_kernels.quant import ExpertLayout, Format
+
+READERS = 6  # through the file cache. More only wait for each other, and for the interpreter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +53,17 @@ class ModelFiles(Protocol):
         `direct` says that the caller keeps what it needs again, so the system's file cache need not.
         """
 
+    def read_experts(self, layer: int, first: int, out: Int32[np.ndarray, "experts record"]) -> None:
+        """Likewise for consecutive experts, on several threads."""
+
     def close(self) -> None:
         """Releases the files."""
+
+
+def read_each(model: ModelFiles, layer: int, first: int, out: Int32[np.ndarray, "experts record"]) -> None:
+    """`read_experts`, for a model that has no quicker way than one to a thread."""
+    with ThreadPoolExecutor(READERS, "ds4jax-read") as readers:
+        list(readers.map(functools.partial(model.read_expert, layer), range(first, first + len(out)), out))
 
 
 def settings_text(model: ModelFiles) -> str:

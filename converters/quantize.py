@@ -9,7 +9,7 @@ from jaxtyping import Int32
 from converters.architectures import NAME_MAPS
 from converters.architectures.expected import Role
 from converters.errors import Ds4jaxError
-from converters.model import ModelFiles, TensorInfo
+from converters.model import ModelFiles, TensorInfo, read_each
 from pallas_kernels.quant.formats import BF16, F16, F32, Q8_0, ExpertLayout, Format, Part
 
 BAND_VALUES = 1 << 17  # small enough for the temporaries to stay in cache
@@ -67,6 +67,9 @@ class Quantized:
             else:
                 what = f"layer {layer}, expert {expert}"
                 self._quantize(_matrix(record, old), old.format, old.columns, _matrix(out, new), what)
+
+    def read_experts(self, layer: int, first: int, out: Int32[np.ndarray, "experts record"]) -> None:
+        read_each(self, layer, first, out)
 
     def _quantize(self, words: np.ndarray, format: Format, columns: int, out: np.ndarray, what: str) -> None:
         import gguf

@@ -1,8 +1,8 @@
 """A model read straight from its GGUF or safetensors files."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from converters.architectures import expected_tensors
 from converters.architectures.expected import EXPERT_PARTS, SCALE, Expected, Role, Stored, file_name
 from converters.errors import Ds4jaxError
 from converters.files import File
-from converters.model import TensorInfo, Vocabulary, naming_expert
-from converters.stored import StoredTensor, read_matrices
+from converters.model import TensorInfo, Vocabulary, naming_expert, read_each
+from converters.stored import Matrix, StoredTensor, read_matrices
 from pallas_kernels.quant import ExpertLayout
 
 
@@ -76,7 +76,7 @@ class SourceModel:
         config: Mapping[str, Any],
         stored: Stored,
         read_vocabulary: Callable[[int], Vocabulary],
-        stack: ExitStack,
+        stack: contextlib.ExitStack,
     ) -> None:
         self.path, self.architecture, self.config, self._stored = path, architecture, config, stored
         self._roles: dict[str, Role] = {}
@@ -111,17 +111,27 @@ class SourceModel:
             check_expert_ids(out, self.config["expert_count"], tensor.name, tensor.file.path)
         return out
 
+    def _matrices(self, layer: int, expert: int, out: Int32[np.ndarray, " record"]) -> list[Matrix]:
+        return [
+            Matrix(tensor, expert, out[part.offset_words : part.end_words].reshape(part.rows, -1))
+            for tensor, part in zip(self._experts[layer], self.expert_layouts[layer].parts, strict=True)
+        ]
+
     def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"], *, direct: bool = False) -> None:
-        layout = self.expert_layouts[layer]
         with naming_expert(layer, expert, self.config["expert_count"]):
-            targets = (out[part.offset_words : part.end_words].reshape(part.rows, -1) for part in layout.parts)
-            parts = list(zip(self._experts[layer], targets, strict=True))
-            for file in {tensor.file for tensor, _ in parts}:
-                read_matrices([part for part in parts if part[0].file is file], expert, direct)
-            (scales := out[layout.scales].view(np.float32)).fill(1)
+            read_matrices(self._matrices(layer, expert, out), direct)
+            (scales := out[self.expert_layouts[layer].scales].view(np.float32)).fill(1)
             for index, scale in enumerate(self._scales[layer]):
                 if scale:
                     scale.file.read_into(scales[index : index + 1], scale.offset_bytes + 4 * expert)
+
+    def read_experts(self, layer: int, first: int, out: Int32[np.ndarray, "experts record"]) -> None:
+        """In one call to C: Python's threads take longer to hand an expert over than that takes to read it."""
+        if not self.expert_layouts[layer].scaled and 0 <= first <= self.config["expert_count"] - len(out):
+            with contextlib.suppress(Ds4jaxError):  # which comes again below, with the expert's name
+                records = enumerate(out, first)
+                return read_matrices([x for own in records for x in self._matrices(layer, *own)], direct=False)
+        read_each(self, layer, first, out)
 
     def close(self) -> None:
         self._stack.close()

@@ -5,6 +5,7 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int32, Int64, UInt8
@@ -149,13 +150,21 @@ class StoredTensor:
         return pages[before : before + size_bytes]
 
 
-def read_matrices(
-    parts: Sequence[tuple[StoredTensor, Int32[np.ndarray, "rows words"]]], expert: int, direct: bool
-) -> None:
-    """One expert's, from one file: in pieces on several threads, or failing that in turn."""
-    stored = [tensor.rows_of(expert, out) for tensor, out in parts]
-    file, read = parts[0][0].file, functools.partial(moves.read_packed, stored)
-    sample = (stored[0].offset_bytes, stored[0].out.nbytes) if direct else None
-    if not (moves.pays(sum(out.nbytes for _, out in parts)) and file.read_by(read, sample)):
-        for tensor, out in parts:
-            tensor.read_expert(expert, out, direct)
+class Matrix(NamedTuple):
+    """One of an expert's, and where to pack it."""
+
+    tensor: StoredTensor
+    expert: int
+    out: Int32[np.ndarray, "rows words"]
+
+
+def read_matrices(matrices: Sequence[Matrix], direct: bool) -> None:
+    """In pieces on several threads, or failing that in turn."""
+    for file in {matrix.tensor.file for matrix in matrices}:
+        own = [matrix for matrix in matrices if matrix.tensor.file is file]
+        stored = [tensor.rows_of(expert, out) for tensor, expert, out in own]
+        read = functools.partial(moves.read_packed, stored)
+        sample = (stored[0].offset_bytes, stored[0].out.nbytes) if direct else None
+        if not (moves.pays(sum(matrix.out.nbytes for matrix in own)) and file.read_by(read, sample)):
+            for tensor, expert, out in own:
+                tensor.read_expert(expert, out, direct)

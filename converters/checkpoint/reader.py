@@ -22,7 +22,7 @@ from converters.gguf_header import read_header
 from converters.gguf_model import open_gguf, table_in
 from converters.keys import Keys
 from converters.limits import MAX_MERGES
-from converters.model import ModelFiles, TensorInfo, naming_expert
+from converters.model import ModelFiles, TensorInfo, naming_expert, read_each
 from converters.source import check_expert_ids
 from converters.stored import StoredTensor
 from pallas_kernels.quant import FORMATS, TABLE_FORMATS, ExpertLayout, Format
@@ -199,6 +199,9 @@ class Checkpoint:
             if manifest.checksum(record) != self._experts[layer].crc32[expert]:
                 path = (self._linked or self._store[layer]).path
                 raise Ds4jaxError(f"{path}: the checksum is wrong, so the file changed or is damaged; {REMEDY}")
+
+    def read_experts(self, layer: int, first: int, out: Int32[np.ndarray, "experts record"]) -> None:
+        read_each(self, layer, first, out)
 
     def close(self) -> None:
         self._stack.close()

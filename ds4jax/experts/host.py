@@ -17,7 +17,6 @@ from pallas_kernels.paging.directory import stride_words
 
 READERS = min(16, 4 * threads())
 READS_IN_FLIGHT = 2 * READERS  # and so the staging slots, for records that are not kept
-CACHED_READERS = 6  # through the file cache. More only wait for each other, and for the interpreter
 PIN_STEP = 32  # slots
 GUESS_SLOTS, GUESS_SHARE = 4, 0.25  # set aside for reading ahead: at most so many, and that share of all
 
@@ -38,13 +37,11 @@ def _run_here(function: Callable[..., Any], *operands: Any, **options: Any) -> F
 class HostCache:
     """Slots of one size. Empty ones are given out in order, so those that could be pinned go first."""
 
-    def __init__(
-        self, files: ModelFiles, record_words: int, slots: int, link: Link, *, half_life: float, direct: bool
-    ) -> None:
-        self._files, self.record_words, self.link, self._direct = files, record_words, link, direct
+    def __init__(self, files: ModelFiles, record_words: int, slots: int, link: Link, *, half_life: float) -> None:
+        self._files, self.record_words, self.link = files, record_words, link
         self._slots, self._lock = Slots(slots, half_life), threading.Lock()
         self.memory = allocate(slots + READS_IN_FLIGHT, stride_words(record_words))
-        self._readers = ThreadPoolExecutor(READERS if direct else min(READERS, CACHED_READERS), "ds4jax-read")
+        self._readers = ThreadPoolExecutor(READERS, "ds4jax-read")
         self.publish: Publish = lambda key, slot: None
         self._pinned = np.zeros(slots, bool)
         self._guessed: dict[Key, tuple[int, Future[None]]] = {}  # with their slots, oldest first
@@ -102,7 +99,7 @@ class HostCache:
 
     def _read(self, key: Key, slot: int, *, here: bool = False) -> Future[None]:
         run = _run_here if here else self._readers.submit
-        return run(self._files.read_expert, *key, self._record(slot), direct=self._direct)
+        return run(self._files.read_expert, *key, self._record(slot), direct=True)
 
     def _record(self, slot: int) -> np.ndarray:
         return self.memory[slot, : self.record_words]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import statistics
 import timeit
 import warnings
@@ -14,7 +15,7 @@ import numpy as np
 
 from converters import ModelFiles
 from ds4jax.experts.host import READS_IN_FLIGHT, HostCache
-from ds4jax.experts.link import Link, link_to
+from ds4jax.experts.link import Link, allocate, link_to
 from ds4jax.experts.pager import Advance, Pager
 from ds4jax.experts.pool import DECAYS, Cache, Pool
 from ds4jax.experts.profile import Profile
@@ -27,6 +28,7 @@ from pallas_kernels.paging.directory import EMPTY, Directory, stride_words
 from pallas_kernels.quant import ExpertLayout
 
 TIMED_UPLOADS = 8
+RUN_BYTES = 64 << 20  # of resident experts that are read at once
 
 
 class PoolPlan(NamedTuple):
@@ -76,26 +78,35 @@ class PoolPlan(NamedTuple):
         return (self.keys * (self.host_slots == self.keys) + len(self.warm_keys(profile))) * self.slot_bytes
 
 
-def _pager(files: ModelFiles, plan: PoolPlan, link: Link, *, direct: bool) -> Pager:
+def _pager(files: ModelFiles, plan: PoolPlan, link: Link) -> Pager:
     half_life = HALF_LIFE_TOKENS * len(plan.layers)  # a token makes a request in each layer
-    host = HostCache(files, plan.slot_words, plan.host_slots, link, half_life=half_life, direct=direct)
-    return Pager(host, plan.layers, plan.experts)
+    return Pager(
+        HostCache(files, plan.slot_words, plan.host_slots, link, half_life=half_life), plan.layers, plan.experts
+    )
 
 
-def _words(pager: Pager, plan: PoolPlan, keys: np.ndarray, device: jax.Device, advance: Advance) -> jax.Array:
-    """A pool's, with these keys in its first slots."""
+def _blank_words(plan: PoolPlan, device: jax.Device) -> jax.Array:
     words = jnp.zeros((plan.slots, plan.slot_words), jnp.int32, device=device).block_until_ready()
     if device.platform == "cpu":
         cpu.use_huge_pages(words)
-    moves = {key: slot for slot, key in enumerate(keys.tolist())}
-    pager.copy(words.unsafe_buffer_pointer(), moves, passing=True, keep=False, advance=advance)
-    pager.traffic = Traffic()
     return words
 
 
 def resident_pool(files: ModelFiles, plan: PoolPlan, device: jax.Device, backend: Backend, advance: Advance) -> Pool:
-    """It reads through the file cache, which can then serve the next start."""
-    words = _words(_pager(files, plan, link_to(device), direct=False), plan, np.arange(plan.keys), device, advance)
+    """One run of experts is read while the last is uploaded. The file cache can then serve the next start."""
+    words, link = _blank_words(plan, device), link_to(device)
+    count, address = min(plan.experts, max(1, RUN_BYTES // plan.slot_bytes)), words.unsafe_buffer_pointer()
+    link.pin(staging := allocate(2 * count, plan.slot_words))
+    runs = itertools.product(plan.layers, range(0, plan.experts, count))
+    try:
+        for (layer, first), half in zip(runs, itertools.cycle(np.split(staging, 2))):
+            files.read_experts(layer, first, records := half[: plan.experts - first])
+            link.wait()
+            link.upload(address, records)
+            address += records.nbytes
+            advance(records.nbytes)
+    finally:
+        link.wait()
     return Pool(words, plan.layouts, plan.layers, plan.experts, backend)
 
 
@@ -147,7 +158,9 @@ def _streaming_pool(
     recent = long_run * np.minimum(1, HALF_LIFE_TOKENS / np.maximum(1, long_run.sum(1, keepdims=True)))
     owners = np.pad(keys, (0, plan.slots - keys.size), constant_values=EMPTY).astype(np.int32)
     directory = Directory.of(owners, np.stack([recent, long_run], dtype=np.float32))
-    words = _words(pager, plan, keys, device, advance)
+    words, moves = _blank_words(plan, device), {key: slot for slot, key in enumerate(keys.tolist())}
+    pager.copy(words.unsafe_buffer_pointer(), moves, passing=True, keep=False, advance=advance)
+    pager.traffic = Traffic()
     return Pool(words, plan.layouts, plan.layers, plan.experts, backend, pager, _cache(directory, pager, device))
 
 
@@ -162,7 +175,7 @@ def streaming_pools(
 ) -> tuple[Pool, ...]:
     """Boards and jobs are pinned before any pool's slots, of which the driver may allow only some."""
     link = link_to(device)
-    pagers = {_pager(files, plan, link, direct=True): plan for plan in plans}
+    pagers = {_pager(files, plan, link): plan for plan in plans}
     for pager, plan in pagers.items():
         # Without the kernels that read RAM, the host's own copies are quicker than their references.
         by_host = "paging" in turned_off(backend) and (isinstance(backend, Kernels) or not plan.host_slots)

@@ -97,7 +97,7 @@ def link_rate(device: jax.Device) -> float:
 def disk_rate(files: ModelFiles) -> float:
     """Of reading some of the first layer's experts as a miss would be read: from the file cache, if they are there."""
     layout = files.expert_layouts[0]
-    host = HostCache(files, layout.record_words, 0, Link(), half_life=1, direct=True)
+    host = HostCache(files, layout.record_words, 0, Link(), half_life=1)
     host.memory[...] = 0
     with contextlib.suppress(OSError):
         build_c_library()

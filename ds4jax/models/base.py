@@ -234,7 +234,7 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def prefetch(self, tokens: Tokens, following: Tokens) -> None:
-        """Tells any tables of the chunk after the next."""
+        """Tells any tables of the `following` chunk. The next to run is `tokens`, unless that is empty."""
 
     @staticmethod
     def footprint(keys: Mapping[str, Any], compute: Compute, batch: int, context: int) -> Footprint:

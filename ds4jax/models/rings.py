@@ -21,8 +21,7 @@ def look_back(
     return [joined[:, first : first + tokens] for first in range(reach, -1, -stride)], ring
 
 
-def ngrams_after(tokens: Tokens, following: Tokens, size: int) -> Int32[np.ndarray, "following size"] | None:
-    """On the host: each following token, and then those before it; or None if `tokens` do not reach so far back."""
-    if len(tokens) < size - 1:
-        return None
-    return sliding_window_view(np.concatenate([tokens[1 - size :], following]), size)[:, ::-1]
+def ngrams_after(tokens: Tokens, following: Tokens, size: int) -> Int32[np.ndarray, "following size"]:
+    """On the host: each following token, and then those before it, with zeros where `tokens` do not reach so far."""
+    earlier = np.concatenate([np.zeros(size, np.int32), np.asarray(tokens[-size:], np.int32)])[1 - size :]
+    return sliding_window_view(np.concatenate([earlier, following]), size)[:, ::-1]

@@ -169,14 +169,19 @@ class ModelRunner:
         """Yields each chunk's output, which is freed when the next starts. It must be run to its end."""
         pipeline, starts = self.model.pipeline, [0, *itertools.accumulate(length for length, _ in work.cuts)]
         pieces = [*(work.tokens[start:end] for start, end in itertools.pairwise(starts)), work.following]
+
+        def forecast(piece: Sequence[int], following: Sequence[int]) -> None:
+            if following and len(pipeline.plans) == 1:  # or else other stages run while one waits for the disk
+                pipeline.stages[0].model.prefetch(piece, following)
+
         with self._working():
             chunks = zip(starts, pieces, work.cuts, strict=False)
             batches = [self._batch(work.slot, work.start + at, own, size, work.images) for at, own, (_, size) in chunks]
             depths = [upper.first] * work.brief if (upper := self.chunks.upper) else []
             outputs = pipeline.prefill(self.caches, batches, self._taps, depths)
+            forecast([], pieces[0])
             for batch, (piece, following) in zip(batches, itertools.pairwise(pieces), strict=True):
-                if following and len(pipeline.plans) == 1:  # or else other stages run while one waits for the disk
-                    pipeline.stages[0].model.prefetch(piece, following)
+                forecast(piece, following)
                 try:
                     carry, taps = next(outputs)
                     if self._drafter and len(taps) == len(self._taps):

@@ -44,7 +44,13 @@ class DiskTable:
         self._taken = 0  # of those
 
     def prefetch(self, keys: Keys, rows_of: RowsOf, after: int) -> None:
-        self._expected = keys, rows_of, after
+        if after:
+            self._expected = keys, rows_of, after
+        elif not self._ahead:
+            self._read_ahead(keys, rows_of)
+
+    def _read_ahead(self, keys: Keys, rows_of: RowsOf) -> None:
+        self._ahead, self._taken = (keys, _reader.submit(self._read, keys, rows_of)), 0
 
     def _read(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "keys count words"]:
         words = self._tensor.read_scattered((rows := rows_of(keys)).ravel())
@@ -53,17 +59,20 @@ class DiskTable:
     def _find(self, keys: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "keys count words"]:
         """Then starts on the expected rows, if they are next. They are kept while other sequences take their turns."""
         own = slice(self._taken, self._taken + len(keys))
-        if self._ahead and len(keys) and np.array_equal(self._ahead[0][own], keys):
-            (known, read), self._taken = self._ahead, own.stop
-            self._ahead = self._ahead if own.stop < len(known) else None
-            words = read.result()[own]
+        unsure = min(keys.shape) - 1  # the first keys reach back to tokens that a forecast may lack
+        if (ahead := self._ahead) and len(keys) and np.array_equal(ahead[0][own][unsure:], keys[unsure:]):
+            (known, read), self._taken = ahead, own.stop
+            self._ahead = ahead if own.stop < len(known) else None
+            words, wrong = read.result()[own], (known[own] != keys).any(1)
+            if wrong.any():
+                words[wrong] = self._read(keys[wrong], rows_of)
         else:
             words = self._read(keys, rows_of)
         expected, self._expected = self._expected, None  # read once: another thread may be setting it
         if expected and expected[2] > len(keys):
             self._expected = *expected[:2], expected[2] - len(keys)
         elif expected:
-            self._ahead, self._taken = (expected[0], _reader.submit(self._read, *expected[:2])), 0
+            self._read_ahead(*expected[:2])
         return words
 
     def _words(self, asked: Keys, rows_of: RowsOf) -> Int32[np.ndarray, "keys count words"]:

@@ -63,5 +63,8 @@ class Widened:
     def read_expert(self, layer: int, expert: int, out: Int32[np.ndarray, " record"], *, direct: bool = False) -> None:
         self._source.read_expert(layer, expert, out, direct=direct)
 
+    def read_experts(self, layer: int, first: int, out: Int32[np.ndarray, "experts record"]) -> None:
+        self._source.read_experts(layer, first, out)
+
     def close(self) -> None:
         self._source.close()

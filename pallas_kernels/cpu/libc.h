@@ -17,10 +17,13 @@ int sched_yield(void);
 int64_t pread(int file, void *out, size_t size_bytes, int64_t offset_bytes);
 #ifdef __linux__
 typedef struct { void *out; size_t size_bytes; } Target;
-enum { RWF_NOWAIT = 8, POSIX_FADV_WILLNEED = 3 };
+enum { RWF_NOWAIT = 8, POSIX_FADV_WILLNEED = 3, O_CLOEXEC = 02000000 };
+int open(const char *path, int flags, ...);
+int snprintf(char *out, size_t size_bytes, const char *format, ...);
 int64_t preadv2(int file, const Target *targets, int count, int64_t offset_bytes, int flags);
 int posix_fadvise(int file, int64_t offset_bytes, int64_t size_bytes, int advice);
 #endif
+int close(int file);
 int usleep(unsigned microseconds);
 int fegetenv(Opaque *environment);
 int fesetenv(const Opaque *environment);

@@ -73,20 +73,32 @@ static int read_cached(int file, u8 *out, i64 size_bytes, i64 offset_bytes) {
     return 0;
 }
 
+// Every read writes to its open file, so threads that share one wait for each other. Returns -1 if it fails.
+static int open_again(int file) {
+#ifdef __linux__
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    return open(path, O_CLOEXEC);
+#endif
+    return -1;
+}
+
 // The disk is told of all its rows before any is awaited, so it works on many.
 static void scattered_task(const void *job, i64 index) {
     const Read *read = job;
     const Stored *table = read->matrices;
     const i64 first = index * SCATTERED, size = table->row_bytes;
+    const int own = table->rows > SCATTERED ? open_again(read->file) : -1, file = own < 0 ? read->file : own;
     u8 row[size], done[SCATTERED] = {};
     for (int waits = 0; waits < 2; waits++)
         for (i64 i = 0; i < MIN(SCATTERED, table->rows - first); i++) {
             const i64 start = table->offset_bytes + read->rows[first + i] * size;
             if (done[i]) continue;
-            done[i] = waits ? pread(read->file, row, size, start) == size : read_cached(read->file, row, size, start);
+            done[i] = waits ? pread(file, row, size, start) == size : read_cached(file, row, size, start);
             if (done[i]) pack(table, row, table->out + (first + i) * table->out_row_bytes);
             else if (waits) *read->failed = 1;
         }
+    if (own >= 0) close(own);
 }
 
 int read_scattered(int file, const Stored *table, const i64 *rows) {

@@ -8,6 +8,7 @@ import pytest
 import ds4jax
 from converters import open_model
 from converters.source import SourceModel
+from ds4jax.experts import loading
 from tests.model_files import rewrite_gguf
 
 pytestmark = pytest.mark.slow
@@ -63,6 +64,12 @@ def test_the_same_routers_and_experts_in_float32(pro_file, load_pro, tokens, pro
     engine = load_pro(rewrite_gguf(pro_file, tmp_path / "wide.gguf", retype=retype)[0])
     assert len(engine.pools) == 1
     assert_prefills_and_decodes(engine, tokens, pro_logits)
+
+
+def test_resident_experts_are_the_same_in_runs_that_do_not_divide_a_layer(pro, pro_file, load_pro, monkeypatch):
+    monkeypatch.setattr(loading, "RUN_BYTES", 3 * max(pool.slot_bytes for pool in pro.pools))
+    for got, want in zip(load_pro(pro_file).pools, pro.pools, strict=True):
+        np.testing.assert_array_equal(got.words, want.words)
 
 
 @pytest.fixture

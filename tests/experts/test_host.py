@@ -30,7 +30,7 @@ class Disk(Link):
         self.uploading = {}
 
     def cache(self, slots):
-        return HostCache(self, 2, slots, self, half_life=100, direct=True)
+        return HostCache(self, 2, slots, self, half_life=100)
 
     def fetch(self, cache, keys, passing=False):
         self.uploaded = {}

@@ -89,16 +89,17 @@ def greedy(scheduler, count, *prompts):
     return [sequence for sequence, _ in results]
 
 
-def test_prefill_gives_the_plain_logits_with_later_chunks_read_ahead(engine, want, reads):
+def test_prefill_gives_the_plain_logits_with_every_chunk_read_ahead(engine, want, reads):
+    """What came before the first two tokens is known only to the device."""
     close(engine.logits(TOKENS), want)
-    assert reads == [(32, False), *[(32, True)] * 8, (12, True)]
+    assert reads == [(32, True), (2, False), *[(32, True)] * 8, (12, True)]
 
 
 def test_a_layer_takes_a_long_chunk_in_parts_whose_rows_were_read_ahead(engine, want, reads, monkeypatch):
     monkeypatch.setattr(plan, "SUB_CHUNK", 32)
     monkeypatch.setattr(engine.loaded.chunks, "cut", lambda _: [(128, 128), (128, 128), (44, 128)])
     close(engine.logits(TOKENS), want)
-    assert reads == [*[(32, False)] * 4, (128, True), (44, True)]
+    assert reads == [(128, True), (2, False), (128, True), (44, True)]
     reads.clear()
     engine.loaded.pipeline.stages[0].prefill(tuple(engine.loaded.blank_caches(1)), batch_of([], 0, 128), None, ())
     assert reads == [(0, False)]  # as in a warm-up

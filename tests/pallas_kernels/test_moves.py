@@ -112,6 +112,21 @@ def test_an_expert_read_in_pieces_is_the_same_and_a_fault_names_it(files, monkey
         read(files, direct=direct)
 
 
+@pytest.mark.parametrize("least_bytes", [0, moves.LEAST_BYTES << 10], ids=["in C", "in turn"])
+def test_a_run_of_experts_is_each_of_them_and_a_fault_names_the_first_it_hits(files, monkeypatch, least_bytes):
+    want = np.zeros((3, files.expert_layouts[1].record_words + 4), np.int32)
+    for expert, record in enumerate(want, 2):
+        files.read_expert(1, expert, record)
+    monkeypatch.setattr(moves, "LEAST_BYTES", least_bytes)
+    files.read_experts(1, 2, got := np.zeros_like(want))
+    assert want.any() and np.array_equal(got, want)
+    with pytest.raises(IndexError, match="no expert"):
+        files.read_experts(1, files.config["expert_count"] - 2, got)
+    os.truncate(files.path, 100)
+    with pytest.raises(Ds4jaxError, match=r"cut short.*layer 1, expert 2"):
+        files.read_experts(1, 2, got)
+
+
 def test_without_the_library_there_is_one_warning_and_the_same_expert(files, monkeypatch):
     def fail():
         raise OSError("no compiler")

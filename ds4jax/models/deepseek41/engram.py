@@ -48,8 +48,7 @@ class Engram(nnx.Module):
         self.gains = nnx.Param([weights.array(f"{block}.{name}") for name in names])  # only their product matters
 
     def prefetch(self, tokens: Tokens, following: Tokens) -> None:
-        if (ngrams := ngrams_after(tokens, following, self.config.ngram_size)) is not None:
-            self.table.prefetch(ngrams, self.hashes, len(tokens))
+        self.table.prefetch(ngrams_after(tokens, following, self.config.ngram_size), self.hashes, len(tokens))
 
     @jax.named_scope("engram")
     def __call__(self, streams: Streams, ring: Ring, batch: Batch) -> tuple[Streams, Ring]:

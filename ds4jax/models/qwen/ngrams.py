@@ -44,8 +44,8 @@ class Ngrams(nnx.Module):
         self.taps = nnx.Param(weights.array(f"{block}.ple_conv1d"))
 
     def prefetch(self, tokens: Tokens, following: Tokens) -> None:
-        if (ngrams := ngrams_after(tokens, following, self.config.ngram_size)) is not None:
-            self.table.prefetch(ngrams, functools.partial(hashed_rows, self.config), len(tokens))
+        ngrams = ngrams_after(tokens, following, self.config.ngram_size)
+        self.table.prefetch(ngrams, functools.partial(hashed_rows, self.config), len(tokens))
 
     @jax.named_scope("ngrams")
     def __call__(self, streams: Streams, history: History, batch: Batch) -> tuple[Streams, History]:
