@@ -17,6 +17,7 @@ from ds4jax.experts.traffic import Traffic
 from ds4jax.memory.pages import PAGE_TOKENS
 from ds4jax.messages import Request
 from ds4jax.options import DraftOptions, SamplingParams
+from ds4jax.runtime.compiles import waiting
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.sampler import BARRED
 from ds4jax.runtime.work import Read, Write
@@ -75,6 +76,10 @@ class Sweep:
         start = time.perf_counter()
         self._runner = runner = ModelRunner(self.engine.loaded, 1, self.drafts)
         sizes = {size for count in np.diff([0, *self.lengths]).tolist() for _, size in runner.chunks.cut(count)}
+        if self.decode and len(self.lengths) > 1:  # compiled later, these would cost the loop its command buffer
+            with waiting("warming up") as wait:
+                for work in wait.each([Write(0, 0, 0), Read(0, 0, 0)]):
+                    runner.execute(work)
         runner.warm_up(sizes, decode=self.decode > 0, logits=True)
         self.compile_seconds = time.perf_counter() - start
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ds4jax.runtime.compiles import compiles
 from ds4jax.runtime.programs import start_compiling
 from pallas_kernels.binaries import launching
 from pallas_kernels.binaries.overlap import overlapping
@@ -95,7 +96,15 @@ class Replay:
         self._program = start_compiling(functools.partial(_compile, self._run.lower(*example, self._new_outputs())))
         self._buffers: _Buffers | None = None  # None after a call that did not return
         self._fences: list[jax.Array] = []
+        self._programs: int | None = None  # how many had been compiled at the last call
         self._on_gpu, self._address, self.moves = next(iter(self._sharding.device_set)).platform == "gpu", 0, 0
+
+    @property
+    def may_be_dropped(self) -> bool:
+        """XLA drops every command buffer when it loads another program. It then makes all the launches of the next
+        call from the host, and records them again only in the call after that.
+        """
+        return self._programs != compiles().programs
 
     @functools.cached_property
     def _placeholder(self) -> Callable[[], jax.Array]:
@@ -122,6 +131,7 @@ class Replay:
             address = buffers.placeholder.unsafe_buffer_pointer()
             self._address, self.moves = address, self.moves + (self._address not in (0, address))
         buffers.placeholder.delete()
+        self._programs = compiles().programs
         carried, outputs = self._run(fixed, carried, inputs, buffers.outputs)
         self._buffers = _Buffers(inputs, outputs, self._placeholder())
         return carried, _copy(outputs)

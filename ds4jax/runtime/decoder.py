@@ -227,7 +227,9 @@ class Decoder:
     def _from_device(self, caches: list[LayerCache], work: Decode) -> list[tuple[Step, Group]]:
         group = self._launched = self._launched if self._launch else self._group(work.slots)
         call = None if self._launch else self._call(caches, group)
-        self._mailbox.send(self._masks(group, work) if work.masks else None, last=work.last)
+        # Without its command buffer a step takes a quarter longer, so such a run of the loop takes only one.
+        last = work.last or bool(call and self._stage and not self._stage.is_recorded(tuple(caches[:-1]), call))
+        self._mailbox.send(self._masks(group, work) if work.masks else None, last=last)
         if call:  # on another thread, since a program with a callback returns only when it has run
             self._launch = self._launcher.submit(self._run, caches, call)
         launch, steps, goes_on = self._launch, list[Step](), True

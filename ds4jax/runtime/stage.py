@@ -126,6 +126,11 @@ class Stage:
             self.replays[key] = Replay(function, example, options)
         return self.replays[key]
 
+    def is_recorded(self, caches: Caches, call: Call) -> bool:
+        """Whether this call will run as a command buffer."""
+        replay = self.replays.get(self._key(caches, call))
+        return replay is not None and not replay.may_be_dropped
+
     def call(self, caches: Caches, call: Call) -> tuple[Caches, Any, Any]:
         """Returns the caches, what else is carried, and the outputs."""
 
