@@ -51,7 +51,7 @@ def unfinished() -> set[Future[Any]]:
 
 @contextlib.contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """Tracing makes millions of objects that last, and the collector's passes over them take a seventh of its time."""
+    """Tracing and tokenizers make millions of objects that last, and the collector would pass over them many times."""
     if (usual := gc.get_threshold()[0]) and usual < TRACING_GC_THRESHOLD:
         gc.set_threshold(TRACING_GC_THRESHOLD)
     try:
