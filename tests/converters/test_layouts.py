@@ -57,8 +57,9 @@ def test_it_opens_and_is_planned(tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_no_operation_takes_a_slow_path(tmp_path, name):
+def test_no_operation_takes_a_slow_path(tmp_path, name, monkeypatch):
     """A reference would show as a product in XLA, or as a matrix of floats."""
+    monkeypatch.setattr("pallas_kernels.binaries.launching.works", lambda: False)  # or a GPU's would all be built
     with opened(tmp_path, name) as model:
         widths = {info.shape[-1] for info in model.files.tensors.values()}
         for step, program in lowered(model.files, model.draft, [CHUNK], CONTEXT):

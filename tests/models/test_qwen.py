@@ -72,7 +72,7 @@ def reads(monkeypatch):
     seen, real = [], StoredTensor.read_scattered
 
     def read(table, rows):
-        seen.append((len(rows) // 4, threading.current_thread().name.startswith("ds4jax-table")))
+        seen.append((len(rows) // 4, threading.current_thread().name.startswith("ds4jax-table_")))
         return real(table, rows)
 
     monkeypatch.setattr(StoredTensor, "read_scattered", read)
@@ -148,7 +148,8 @@ def test_two_are_served_together_and_a_prefix_is_reused(engine, reads):
     with contextlib.closing(PrefixCache(runner.size_bytes, ram_bytes=1 << 24, folder=None, disk_bytes=0)) as cache:
         greedy(scheduler := Scheduler(runner, (), cache), 12, TOKENS[:41], TOKENS[100:110])
         assert greedy(scheduler, 4, TOKENS[:50])[0].cached == 40
-    assert [count for count, ahead in reads if ahead] == [8] and (8, False) not in reads
+    assert [count for count, ahead in reads if ahead] == [9, 32, 8, 9]
+    assert max(count for count, ahead in reads if not ahead) == 2
 
 
 def test_spans_give_the_recurrence_and_padding_leaves_the_memory():

@@ -17,6 +17,8 @@ from converters import open_model
 from ds4jax.models import ARCHITECTURES
 from ds4jax.models.base import Blueprint, Compute
 from pallas_kernels import attention
+from pallas_kernels.binaries import launching
+from pallas_kernels.binaries.tasks import TARGET
 from pallas_kernels.matmul import Partial, Projection, gradient, matmul, project, swiglu
 from pallas_kernels.moe import run_experts
 from pallas_kernels.quant import FORMATS, ExpertLayout
@@ -132,4 +134,4 @@ def test_a_flash_layers_gradient_lowers_for_cuda_and_keeps_its_kernels(tmp_path)
     operands = jax.ShapeDtypeStruct((1, 4096, 4096), jnp.float32), model, _pools(files)
     text = jax.jit(jax.grad(loss)).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
 
-    assert "mosaic_gpu" in text and "callback" not in text
+    assert (TARGET if launching.works() else "mosaic_gpu") in text and "callback" not in text

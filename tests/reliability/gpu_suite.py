@@ -71,6 +71,7 @@ def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True
         options = "--tool", tool, *TOOLS[tool], "--target-processes", "application-only"
         # A report can be lost unless the host waits for the stream, which JAX may never do.
         options += "--force-blocking-launches", "--error-exitcode", str(REPORTED), "--log-file", file.name
+        options += "--launch-timeout", "120"  # on a busy host it gives up attaching, and the tests then never start
         command = [sanitizer, *options, *command]
         status = subprocess.run(command, cwd=ROOT, env=environment, capture_output=not show).returncode
         log = Path(file.name).read_text(errors="replace")

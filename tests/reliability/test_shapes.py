@@ -90,8 +90,9 @@ def test_every_length_from_an_empty_state(model):
         assert_close(got, model.logits[length - 1 : length + 1], length)
 
 
-def test_from_each_side_of_every_edge(model):
+def test_from_each_side_of_every_edge(model, monkeypatch):
     """After each try, the recurrent state is put back, and the rows that it wrote are left past the position."""
+    monkeypatch.setattr(model.engine.loaded.pipeline.stages[0], "whole", True)  # as on a GPU
 
     def feed(start, length):
         work = Prefill(0, start, TOKENS[start : start + length].tolist(), list(runner.chunks.cut(length)))
@@ -109,6 +110,7 @@ def test_from_each_side_of_every_edge(model):
             if (end := start + length) < CONTEXT:
                 got = feed(start, length), runner.feed(end, TOKENS[end])
                 assert_close(got, model.logits[end - 1 : end + 1], (start, length))
+                runner.settle()  # or the loop would still hold the caches
                 runner.caches[:] = map(LayerCache, copy(recurrent), [cache.kv for cache in runner.caches])
 
 
