@@ -63,6 +63,7 @@ def test_pasted_dropped_and_picked_images_outlast_a_reload_and_go_with_their_cha
     pick(tab, png(4))
     expect(tab.page.locator("#attached img")).to_have_count(4)
     tab.page.get_by_label("Remove the image").nth(2).click()
+    assert len(downloaded(tab)) == 3  # which waits for the deletion: a reload would abort that
     tab.page.reload()
     tab.ask("Which?", "That.")
     tab.page.reload()
