@@ -10,7 +10,7 @@ from converters.architectures import NAME_MAPS
 from converters.architectures.expected import Role
 from converters.errors import Ds4jaxError
 from converters.model import ModelFiles, TensorInfo, read_each
-from pallas_kernels.quant.formats import BF16, F16, F32, Q8_0, ExpertLayout, Format, Part
+from pallas_kernels.quant.formats import BF16, F16, F32, Q8_0, ExpertLayout, Format
 
 BAND_VALUES = 1 << 17  # small enough for the temporaries to stay in cache
 LARGEST = 127 * float(np.finfo(np.float16).max)  # a block's scale is a float16
@@ -19,10 +19,6 @@ FLOATS = {F32: np.float32, F16: np.float16, BF16: jnp.bfloat16}
 
 def _target(format: Format, columns: int) -> Format:
     return Q8_0 if format in FLOATS and columns % Q8_0.block_values == 0 else format
-
-
-def _matrix(record: Int32[np.ndarray, " record"], part: Part) -> Int32[np.ndarray, "rows words"]:
-    return record[part.offset_words : part.end_words].reshape(part.rows, -1)
 
 
 class Quantized:
@@ -63,10 +59,10 @@ class Quantized:
         out[self.expert_layouts[layer].scales] = record[layout.scales]
         for old, new in zip(layout.parts, self.expert_layouts[layer].parts, strict=True):
             if old.format == new.format:
-                _matrix(out, new)[...] = _matrix(record, old)
+                new.rows_in(out)[...] = old.rows_in(record)
             else:
                 what = f"layer {layer}, expert {expert}"
-                self._quantize(_matrix(record, old), old.format, old.columns, _matrix(out, new), what)
+                self._quantize(old.rows_in(record), old.format, old.columns, new.rows_in(out), what)
 
     def read_experts(self, layer: int, first: int, out: Int32[np.ndarray, "experts record"]) -> None:
         read_each(self, layer, first, out)

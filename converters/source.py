@@ -113,7 +113,7 @@ class SourceModel:
 
     def _matrices(self, layer: int, expert: int, out: Int32[np.ndarray, " record"]) -> list[Matrix]:
         return [
-            Matrix(tensor, expert, out[part.offset_words : part.end_words].reshape(part.rows, -1))
+            Matrix(tensor, expert, part.rows_in(out))
             for tensor, part in zip(self._experts[layer], self.expert_layouts[layer].parts, strict=True)
         ]
 

@@ -112,7 +112,7 @@ class ModelWeights(Mapping[str, np.ndarray]):
         layout = self._files.expert_layouts[layer]
         record, part = np.empty(layout.record_words, np.int32), layout.parts[place]
         self._files.read_expert(layer, expert, record)
-        _decode_into(out, record[part.offset_words : part.end_words].reshape(part.rows, -1), part.format)
+        _decode_into(out, part.rows_in(record), part.format)
         if layout.scaled:
             out *= record[layout.scales].view(np.float32)[place]
 

@@ -80,9 +80,8 @@ class PoolPlan(NamedTuple):
 
 def _pager(files: ModelFiles, plan: PoolPlan, link: Link) -> Pager:
     half_life = HALF_LIFE_TOKENS * len(plan.layers)  # a token makes a request in each layer
-    return Pager(
-        HostCache(files, plan.slot_words, plan.host_slots, link, half_life=half_life), plan.layers, plan.experts
-    )
+    host = HostCache(files, plan.slot_words, plan.host_slots, link, half_life=half_life)
+    return Pager(host, plan.layers, plan.experts)
 
 
 def _blank_words(plan: PoolPlan, device: jax.Device) -> jax.Array:

@@ -100,11 +100,11 @@ class Replay:
         self._on_gpu, self._address, self.moves = next(iter(self._sharding.device_set)).platform == "gpu", 0, 0
 
     @property
-    def may_be_dropped(self) -> bool:
+    def is_recorded(self) -> bool:
         """XLA drops every command buffer when it loads another program. It then makes all the launches of the next
         call from the host, and records them again only in the call after that.
         """
-        return self._programs != compiles().programs
+        return self._programs == compiles().programs
 
     @functools.cached_property
     def _placeholder(self) -> Callable[[], jax.Array]:

@@ -129,7 +129,7 @@ class Stage:
     def is_recorded(self, caches: Caches, call: Call) -> bool:
         """Whether this call will run as a command buffer."""
         replay = self.replays.get(self._key(caches, call))
-        return replay is not None and not replay.may_be_dropped
+        return replay is not None and replay.is_recorded
 
     def call(self, caches: Caches, call: Call) -> tuple[Caches, Any, Any]:
         """Returns the caches, what else is carried, and the outputs."""

@@ -117,6 +117,10 @@ class Part:
     def end_words(self) -> int:
         return self.offset_words + self.rows * self.row_words
 
+    def rows_in(self, record: Int32[np.ndarray, " record"]) -> Int32[np.ndarray, "rows words"]:
+        """A view."""
+        return record[self.offset_words : self.end_words].reshape(self.rows, -1)
+
 
 @dataclasses.dataclass(frozen=True)
 class ExpertLayout:
