@@ -3,14 +3,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import simt
 from pallas_kernels.indexer import MIN_TOKENS_AT_ONCE, SCORES_PER_TOKEN, score_rows, select_rows, top_rows
 from pallas_kernels.indexer.candidates import select_among, select_with_candidates
-from pallas_kernels.indexer.gpu import TILE_ROWS
+from pallas_kernels.indexer.gpu import MANY_TOKENS, SPAN_TILES, TILE_ROWS
 from pallas_kernels.indexer.top_gpu import RUNS, SPAN
 from pallas_kernels.simt import THREADS
 from tests.kernel_cases import BATCHES, FREQUENCIES, assert_near, in_8_bits, in_parts, in_slots, normal, on_kernels
 
 SHORT = THREADS * RUNS[0]  # the most rows for the shortest run
+
+
+def on_cpu(operation, *args, **options):
+    """Racecheck would take many minutes over XLA's kernels for these references."""
+    return operation(*jax.device_put(args, jax.devices("cpu")[0]), **options, backend="reference")
 
 
 # At position 0 the products are exact: only the order of float32 sums differs. Elsewhere the kernel rounds half of each
@@ -34,6 +40,24 @@ def test_scores(heads, last_position, tolerance, int8):
     rows, slots = in_slots(rows)
     args = queries, positions, weights, rows, counts, slots
     assert_near(on_kernels(score_rows, *args, frequencies=FREQUENCIES)[visible], expected[visible], tolerance)
+
+
+@pytest.mark.parametrize(
+    ("portable", "heads", "width", "int8"), [(False, 64, 128, False), (True, 64, 128, True), (False, 17, 256, False)]
+)
+def test_scores_of_tokens_that_share_a_block(portable, heads, width, int8):
+    """Each sequence ends with a block of one token, and a block's tokens see different numbers of rows."""
+    rng, span, shape = np.random.default_rng(0), SPAN_TILES * TILE_ROWS, (2, MANY_TOKENS + 1)
+    counts = np.zeros(shape, np.int32)
+    counts[0, -5:], counts[1, :4] = (1, TILE_ROWS + 1, 0, TILE_ROWS, TILE_ROWS - 1), (span - 1, span + 1, 2, span)
+    queries, rows = normal(rng, *shape, heads, width).astype(jnp.bfloat16), normal(rng, 2, span + 1, width)
+    queries[counts == 0] = rows[0, TILE_ROWS + 1 :] = np.nan
+    rows, slots = in_slots(in_8_bits(rng, rows) if int8 else rows)
+    args = queries, 0 * counts, in_parts(normal(rng, *shape, heads)), rows, counts, slots
+    visible = np.arange(span + 1) < counts[..., None]
+    expected = on_cpu(score_rows, *args, frequencies=FREQUENCIES)
+    with simt.portable(portable):
+        assert_near(on_kernels(score_rows, *args, frequencies=FREQUENCIES)[visible], expected[visible], 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -78,10 +102,6 @@ def test_candidates_are_the_best_blocks_and_the_newest_and_later_layers_search_o
         )
         for _ in range(2)
     )
-
-    def on_cpu(operation, *args, **options):
-        """Racecheck would take many minutes over XLA's kernels for these references."""
-        return operation(*jax.device_put(args, jax.devices("cpu")[0]), **options, backend="reference")
 
     scores = [np.asarray(on_cpu(score_rows, *x, frequencies=FREQUENCIES)) for x in (first, later)]
 
