@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels import simt
 from pallas_kernels.simt import THREADS, WARPS, Registers
 
-DIGIT_BITS = 8  # two bins for each thread
+DIGIT_BITS = 8
+BINS = 1 << DIGIT_BITS  # two for each thread
 RUNS = (8, 16, 32, 64)  # adjacent rows in one thread: the first that covers a span's rows in use
 SPAN = THREADS * RUNS[-1]
 WORST = -1  # keys are unsigned, and smallest for the best score
@@ -46,7 +47,8 @@ def _choose(keys: Registers, top: int, scratch: Sequence[jax.Ref]) -> tuple[Regi
         prefix, wanted, digits = known[0], known[1], keys >> (32 - DIGIT_BITS * (index + 1))
         simt.store(bins_smem, 0, 2 * me.id, simt.full((2,), 0))
         simt.barrier()
-        simt.increment(bins_smem, 0, digits & 255, mask=(digits >> DIGIT_BITS).equals(prefix))
+        # Keys with other digits go to a spare bin, since a mask costs a branch for each key.
+        simt.increment(bins_smem, 0, simt.unsigned_minimum(digits - (prefix << DIGIT_BITS), BINS), mask=1)
         simt.barrier()
         bins = simt.load(bins_smem, 0, 2 * me.id, width=2)
         left = wanted - simt.block_scan(bins.sum(0), totals_smem) - bins[0] * np.arange(2)
@@ -106,7 +108,7 @@ def _run_round(entries: Sequence[Array], counts: Array, top: int, number: int) -
                 least = THREADS * run
 
     out = (jax.ShapeDtypeStruct((tokens, spans * top), jnp.int32),) * min(spans, 2)
-    scratch = tuple(simt.shared(1, size, jnp.int32) for size in (1 << DIGIT_BITS, WARPS, 2))
+    scratch = tuple(simt.shared(1, size, jnp.int32) for size in (BINS + 1, WARPS, 2))
     return simt.run(simt.Job("top_rows", tokens * spans, body, (list(entries), counts), out, scratch))[0]
 
 

@@ -18,6 +18,7 @@ from pallas_kernels.simt.arithmetic import (
     sigmoid,
     square_root,
     unpack_pairs,
+    unsigned_minimum,
 )
 from pallas_kernels.simt.collective import (
     block_reduce,

@@ -85,6 +85,11 @@ def dot_bytes(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return sum((((a >> i) & 255) * ((b >> i) & 255) for i in range(0, 32, 8)), c)
 
 
+@instruction("min.u32 $0, $1, $2;")
+def unsigned_minimum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(a ^ -(2**31) < b ^ -(2**31), a, b)
+
+
 @instruction("popc.b32 $0, $1;")
 def popcount(word: np.ndarray) -> np.ndarray:
     return np.bitwise_count(word.view(np.uint32)).astype(np.int32)
