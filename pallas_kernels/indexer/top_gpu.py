@@ -1,11 +1,9 @@
 """The best rows, by a tournament: each block keeps the best of one span, and the next round takes those kept.
 
-A block holds its span in registers, finds the threshold by radix selection, and writes the rows that pass, in order.
-Blocks past the rows in use do nothing.
+A block holds its span in shared memory, finds the threshold by radix selection, and writes the rows that pass, in
+order. Each thread has a stretch of adjacent rows. Blocks past the rows in use do nothing.
 """
 
-import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -19,8 +17,8 @@ from pallas_kernels.simt import THREADS, WARPS, Registers
 
 DIGIT_BITS = 8
 BINS = 1 << DIGIT_BITS  # two for each thread
-RUNS = (8, 16, 32, 64)  # adjacent rows in one thread: the first that covers a span's rows in use
-SPAN = THREADS * RUNS[-1]
+RUN = 8  # rows that a thread takes in a lap
+LAP, SPAN = THREADS * RUN, 8192
 WORST = -1  # keys are unsigned, and smallest for the best score
 TIE = 1 << 16  # ties are counted in the high half of a word, and better rows in the low half
 
@@ -38,77 +36,105 @@ def _sums_before(x: Registers) -> Registers:
     return simt.stack([before, before + x[::2]], axis=1).reshape(-1)
 
 
-def _choose(keys: Registers, top: int, scratch: Sequence[jax.Ref]) -> tuple[Registers, Registers]:
-    """Whether each key is among the block's best, and its place among those."""
+def _skewed(place: Registers) -> Registers:
+    """Where it lies in shared memory, so that neighbouring threads' stretches start in different banks."""
+    return place + (place >> 5 << 2)
+
+
+def _choose(keys_smem: jax.Ref, laps: Array, chosen_smem: jax.Ref, scratch: Sequence[jax.Ref]) -> None:
+    """Lists the places of the best keys, in order."""
     me, (bins_smem, totals_smem, found_smem) = simt.thread(), scratch
+
+    def read(lap: Array) -> tuple[Registers, Registers]:
+        first = (me.id * laps + lap) * RUN
+        keys = simt.load(keys_smem, 0, _skewed(first), np.arange(0, RUN, 4), width=4)
+        return first + np.arange(RUN), keys.reshape(RUN)
 
     def find_digit(index: Array, known: Registers) -> Registers:
         """`known`: the threshold's digits so far, and how many rows with those digits are still wanted."""
-        prefix, wanted, digits = known[0], known[1], keys >> (32 - DIGIT_BITS * (index + 1))
+        prefix, wanted = known[0] << DIGIT_BITS, known[1]
         simt.store(bins_smem, 0, 2 * me.id, simt.full((2,), 0))
         simt.barrier()
-        # Keys with other digits go to a spare bin, since a mask costs a branch for each key.
-        simt.increment(bins_smem, 0, simt.unsigned_minimum(digits - (prefix << DIGIT_BITS), BINS), mask=1)
+
+        @pl.loop(0, laps)
+        def _(lap: Array) -> None:
+            """Keys with other digits go to a spare bin, since a mask costs a branch for each key."""
+            digits = read(lap)[1] >> (32 - DIGIT_BITS * (index + 1))
+            simt.increment(bins_smem, 0, simt.unsigned_minimum(digits - prefix, BINS), mask=1)
+
         simt.barrier()
         bins = simt.load(bins_smem, 0, 2 * me.id, width=2)
         left = wanted - simt.block_scan(bins.sum(0), totals_smem) - bins[0] * np.arange(2)
-        found = simt.stack([(prefix << DIGIT_BITS) + 2 * me.id + np.arange(2), left], axis=1)
+        found = simt.stack([prefix + 2 * me.id + np.arange(2), left], axis=1)
         simt.store(found_smem, 0, 0, found, mask=(left > 0) & (left <= bins))
         simt.barrier()
         return simt.load(found_smem, 0, 0, width=2)
 
-    known = lax.fori_loop(0, 32 // DIGIT_BITS, find_digit, simt.full((2,), np.array([0, top])))
+    known = lax.fori_loop(0, 32 // DIGIT_BITS, find_digit, simt.full((2,), np.array([0, chosen_smem.shape[1]])))
     threshold, ties_wanted = known[0], known[1]
-    better, tie = (keys ^ 0x80000000) < (threshold ^ 0x80000000), keys.equals(threshold)
-    kinds = simt.where(tie, TIE, better.astype(jnp.int32))
-    before = _sums_before(kinds) + simt.block_scan(kinds.sum(0), totals_smem)
-    ties_before = before >> 16
-    return better | (tie & (ties_before < ties_wanted)), (before & (TIE - 1)) + simt.minimum(ties_before, ties_wanted)
+
+    def kinds_of(keys: Registers) -> Registers:
+        better = (keys ^ 0x80000000) < (threshold ^ 0x80000000)
+        return simt.where(keys.equals(threshold), TIE, better.astype(jnp.int32))
+
+    def list_run(lap: Array, earlier: Registers) -> Registers:
+        places, keys = read(lap)
+        before = _sums_before(kinds := kinds_of(keys)) + earlier
+        targets = (before & (TIE - 1)) + simt.minimum(before >> 16, ties_wanted)
+        taken = kinds.equals(1) | (kinds.equals(TIE) & (before >> 16 < ties_wanted))
+        simt.store(chosen_smem, 0, targets, places[:, None], mask=taken)
+        return before[-1] + kinds[-1]
+
+    own = lax.fori_loop(0, laps, lambda lap, total: total + kinds_of(read(lap)[1]).sum(0), simt.full((), 0))
+    lax.fori_loop(0, laps, list_run, simt.block_scan(own, totals_smem))
 
 
 def _run_round(entries: Sequence[Array], counts: Array, top: int, number: int) -> Sequence[Array]:
     """From the scores, or an earlier round's keys and rows, to keys and rows; in the last round, rows alone."""
     tokens, capacity = entries[0].shape
-    spans, width = pl.cdiv(capacity, SPAN), math.gcd(capacity, 4)
+    spans = pl.cdiv(capacity, SPAN)
 
     def body(block: Array, entries_gmem: list[jax.Ref], counts_gmem: jax.Ref, *refs: jax.Ref) -> None:
-        out_gmem, scratch = refs[:-3], refs[-3:]
+        out_gmem, (keys_smem, chosen_smem, *scratch) = refs[:-5], refs[-5:]
         me, token, span = simt.thread(), lax.div(block, spans), lax.rem(block, spans)
         count = counts_gmem[token]
         for _ in range(number):
             count = lax.div(count, SPAN) * top + jnp.minimum(lax.rem(count, SPAN), top)
         count = jnp.minimum(count - span * SPAN, SPAN)
 
-        def read(starts: Registers, width: int) -> tuple[Registers, Registers, Registers]:
-            """Places in the span, with their keys and rows. Past the count these mean nothing."""
-            columns = simt.minimum(starts + span * SPAN, capacity - width)
-            loaded = [simt.load(ref, token, columns, width=width).reshape(-1) for ref in entries_gmem]
-            places = (starts[:, None] + np.arange(width)).reshape(-1)
-            return (places, loaded[0], loaded[1]) if number else (places, _keys(loaded[0]), places + span * SPAN)
+        def read(ref: jax.Ref, places: Registers) -> Registers:
+            return simt.load(ref, token, simt.minimum(places, count - 1) + span * SPAN)[:, 0]
 
-        def write(places: Registers, keys: Registers, rows: Registers, mask: Registers) -> None:
-            for ref, values in zip(out_gmem, (keys, rows)[-len(out_gmem) :], strict=True):
-                simt.store(ref, token, places + span * top, values[:, None], mask=mask)
+        def as_keys(values: Registers) -> Registers:
+            return values if number else _keys(values)
 
-        def select(run: int) -> None:
-            places, keys, rows = read(run * me.id + np.arange(0, run, width), width)
-            # Unused places come last, so they lose every tie.
-            taken, targets = _choose(simt.where(places < count, keys, WORST), top, scratch)
-            write(targets, keys, rows, taken)
+        def stage(lap: Array, values: Registers) -> Registers:
+            """Unused places come last, so they lose every tie."""
+            places = me.id + np.arange(0, LAP, THREADS) + lap * LAP
+            ahead = read(entries_gmem[0], places + LAP)
+            simt.store(keys_smem, 0, _skewed(places), simt.where(places < count, as_keys(values), WORST)[:, None])
+            return ahead
 
-        @pl.when((count > 0) & (count <= top))
-        def keep_all() -> None:
-            places, keys, rows = read(me.id + np.arange(0, top, THREADS), 1)
-            write(places, keys, rows, places < count)
+        def select() -> Registers:
+            laps = lax.div(count + LAP - 1, LAP)
+            lax.fori_loop(0, laps, stage, read(entries_gmem[0], me.id + np.arange(0, LAP, THREADS)))
+            _choose(keys_smem, laps, chosen_smem, scratch)  # its first barrier publishes the keys
+            simt.barrier()
+            return simt.load(chosen_smem, 0, simt.minimum(ranks, top - 1))[:, 0]
 
-        least = top
-        for run in RUNS:
-            if least < min(capacity, THREADS * run):
-                pl.when((count > least) & (count <= THREADS * run))(functools.partial(select, run))
-                least = THREADS * run
+        ranks = me.id + np.arange(0, top, THREADS)
+
+        @pl.when(count > 0)
+        def _() -> None:
+            places = lax.cond(count > top, select, lambda: ranks)
+            keys = [as_keys(read(entries_gmem[0], places))] if spans > 1 else []
+            rows = read(entries_gmem[1], places) if number else places + span * SPAN
+            for ref, values in zip(out_gmem, (*keys, rows), strict=True):
+                simt.store(ref, token, ranks + span * top, values[:, None], mask=ranks < jnp.minimum(count, top))
 
     out = (jax.ShapeDtypeStruct((tokens, spans * top), jnp.int32),) * min(spans, 2)
-    scratch = tuple(simt.shared(1, size, jnp.int32) for size in (BINS + 1, WARPS, 2))
+    room = pl.cdiv(min(capacity, SPAN), LAP) * LAP * 9 // 8
+    scratch = tuple(simt.shared(1, size, jnp.int32) for size in (room, top, BINS + 1, WARPS, 2))
     return simt.run(simt.Job("top_rows", tokens * spans, body, (list(entries), counts), out, scratch))[0]
 
 

@@ -7,11 +7,9 @@ from pallas_kernels import simt
 from pallas_kernels.indexer import MIN_TOKENS_AT_ONCE, SCORES_PER_TOKEN, score_rows, select_rows, top_rows
 from pallas_kernels.indexer.candidates import select_among, select_with_candidates
 from pallas_kernels.indexer.gpu import MANY_TOKENS, SPAN_TILES, TILE_ROWS
-from pallas_kernels.indexer.top_gpu import RUNS, SPAN
+from pallas_kernels.indexer.top_gpu import LAP, SPAN
 from pallas_kernels.simt import THREADS
 from tests.kernel_cases import BATCHES, FREQUENCIES, assert_near, in_8_bits, in_parts, in_slots, normal, on_kernels
-
-SHORT = THREADS * RUNS[0]  # the most rows for the shortest run
 
 
 def on_cpu(operation, *args, **options):
@@ -63,7 +61,7 @@ def test_scores_of_tokens_that_share_a_block(portable, heads, width, int8):
 @pytest.mark.parametrize(
     ("top", "ties", "capacity", "counts"),
     [
-        (THREADS + 1, False, SHORT + 1, [0, THREADS, THREADS + 1, THREADS + 2, SHORT, SHORT + 1]),
+        (THREADS + 1, False, 2 * LAP + 1, [0, 1, THREADS, THREADS + 1, THREADS + 2, LAP, LAP + 1, 2 * LAP + 1]),
         (SPAN // 2, True, 3 * SPAN, [SPAN, SPAN + 1, 2 * SPAN + 9, 3 * SPAN]),  # in three rounds
     ],
 )
