@@ -1,4 +1,7 @@
-"""A warp takes one token, with the experts spread over its lanes, so nothing waits for a barrier."""
+"""A warp takes one token, with the experts spread over its lanes, so nothing waits for a barrier.
+
+DeepSeek's routers run beside its shared expert. If they start early there, they take twice as long.
+"""
 
 import functools
 from collections.abc import Callable
@@ -85,7 +88,7 @@ def by_score(logits: Partial, bias: Array, active: int, scale: float) -> tuple[A
         offsets = simt.load(bias_gmem, 0, simt.minimum(experts, bias.size - 1))[:, 0]
         return _scored(lambda scores: _best(scores + offsets, experts, bias.size, active)[0], experts, scale)
 
-    return _run(logits, _job(logits, active, prepare, bias[None]))
+    return _run(logits, _job(logits, active, prepare, bias[None])._replace(overlaps=False))
 
 
 def by_token(logits: Partial, table: Array, tokens: Array, scale: float) -> tuple[Array, Array]:
@@ -96,7 +99,7 @@ def by_token(logits: Partial, table: Array, tokens: Array, scale: float) -> tupl
         chosen = simt.load(table_gmem, row, 0, np.arange(active))[:, 0]
         return _scored(lambda _: chosen, experts, scale)
 
-    return _run(logits, _job(logits, active, prepare, table, tokens.reshape(1, -1)))
+    return _run(logits, _job(logits, active, prepare, table, tokens.reshape(1, -1))._replace(overlaps=False))
 
 
 def by_softmax(logits: Partial, active: int, *beside: simt.Job) -> Any:

@@ -9,7 +9,7 @@ import jax
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.simt.launch import FEW_BLOCKS, kernel
+from pallas_kernels.simt.launch import FEW_BLOCKS, Kernel
 from pallas_kernels.simt.memory import prefetch
 
 SMALL_BYTES = 64 << 10  # an operand no larger is always prefetched: a whole step has passed since the cache had it
@@ -29,6 +29,7 @@ class Job(NamedTuple):
     out: tuple[jax.ShapeDtypeStruct, ...] = ()
     scratch: tuple[Any, ...] = ()
     weights: tuple[Array, ...] = ()  # operands that it reads whole, in about the order of its blocks
+    overlaps: bool = True  # whether it may start while another kernel runs
 
 
 def _prefetch_share(ref: jax.Ref, block: Array, blocks: int) -> None:
@@ -64,7 +65,6 @@ def run(*jobs: Job) -> list[tuple[Array, ...]]:
     is_small = bounds[-1] <= FEW_BLOCKS or 0 < weights_bytes <= PREFETCHED_BYTES
     name = "_and_".join(job.name for job in jobs)
 
-    @kernel(name, blocks=bounds[-1], out=out, scratch=scratch, early=early if is_small else None)
     def launch(block: Array, *refs: jax.Ref) -> None:
         rest = iter(refs)
         inputs, outputs = (
@@ -75,4 +75,6 @@ def run(*jobs: Job) -> list[tuple[Array, ...]]:
             arguments = *inputs[i], *outputs[i], *itertools.islice(rest, len(job.scratch))
             in_turn(block, i, lambda own: job.body(own, *arguments))  # noqa: B023
 
-    return jax.tree.unflatten(out_tree, launch(*operands))
+    starts_early = is_small and all(job.overlaps for job in jobs)
+    kernel = Kernel(name, bounds[-1], out, scratch, launch, early if starts_early else None)
+    return jax.tree.unflatten(out_tree, kernel(*operands))

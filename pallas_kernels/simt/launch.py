@@ -95,9 +95,7 @@ class Kernel(NamedTuple):
 launcher = ContextVar[Callable[..., Any]]("launcher", default=Kernel.in_pallas)  # (kernel, *operands)
 
 
-def kernel(
-    name: str, *, blocks: int, out: Any, scratch: Sequence[Any] = (), early: Callable[..., None] | None = None
-) -> Callable[[Callable[..., None]], Kernel]:
-    """Makes a `Kernel` of its body. With `early` or with few blocks, it may start while another runs."""
-    early = early or ((lambda *_: None) if blocks <= FEW_BLOCKS else None)
+def kernel(name: str, *, blocks: int, out: Any, scratch: Sequence[Any] = ()) -> Callable[[Callable[..., None]], Kernel]:
+    """Makes a `Kernel` of its body. With few blocks, it may start while another runs."""
+    early = (lambda *_: None) if blocks <= FEW_BLOCKS else None
     return lambda body: Kernel(name, blocks, out, scratch, body, early)
