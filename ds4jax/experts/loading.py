@@ -7,6 +7,7 @@ import statistics
 import timeit
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -91,22 +92,40 @@ def _blank_words(plan: PoolPlan, device: jax.Device) -> jax.Array:
     return words
 
 
-def resident_pool(files: ModelFiles, plan: PoolPlan, device: jax.Device, backend: Backend, advance: Advance) -> Pool:
-    """One run of experts is read while the last is uploaded. The file cache can then serve the next start."""
-    words, link = _blank_words(plan, device), link_to(device)
-    count, address = min(plan.experts, max(1, RUN_BYTES // plan.slot_bytes)), words.unsafe_buffer_pointer()
-    link.pin(staging := allocate(2 * count, plan.slot_words))
-    runs = itertools.product(plan.layers, range(0, plan.experts, count))
-    try:
-        for (layer, first), half in zip(runs, itertools.cycle(np.split(staging, 2))):
-            files.read_experts(layer, first, records := half[: plan.experts - first])
-            link.wait()
-            link.upload(address, records)
-            address += records.nbytes
-            advance(records.nbytes)
-    finally:
+@contextlib.contextmanager
+def resident_pools(
+    files: ModelFiles, plans: Sequence[PoolPlan], device: jax.Device, backend: Backend, advance: Advance
+) -> Iterator[tuple[Pool, ...]]:
+    """They are full at the end of the context, in which the dense weights can be loaded.
+
+    Another thread reads one run of experts while the last is uploaded. The file cache can then serve the next start.
+    """
+    pools = tuple(Pool(_blank_words(plan, device), plan.layouts, plan.layers, plan.experts, backend) for plan in plans)
+    counts = [min(plan.experts, max(1, RUN_BYTES // plan.slot_bytes)) for plan in plans]
+    run_words = max((count * plan.slot_words for plan, count in zip(plans, counts, strict=True)), default=1)
+    link, reader, runs = link_to(device), ThreadPoolExecutor(1, "ds4jax-load"), list[Future[int]]()
+
+    def load(layer: int, first: int, records: np.ndarray, address: int) -> int:
+        files.read_experts(layer, first, records)
         link.wait()
-    return Pool(words, plan.layouts, plan.layers, plan.experts, backend)
+        link.upload(address, records)
+        return records.nbytes
+
+    link.pin(staging := allocate(2, run_words))
+    halves = itertools.cycle(staging)
+    try:
+        for pool, plan, count in zip(pools, plans, counts, strict=True):
+            address = pool.words.unsafe_buffer_pointer()
+            for layer, first in itertools.product(plan.layers, range(0, plan.experts, count)):
+                records = next(halves)[: min(count, plan.experts - first) * plan.slot_words]
+                runs.append(reader.submit(load, layer, first, records.reshape(-1, plan.slot_words), address))
+                address += records.nbytes
+        yield pools
+        for run in runs:
+            advance(run.result())
+    finally:
+        reader.shutdown(cancel_futures=True)
+        link.wait()
 
 
 def _cache(directory: Directory, pager: Pager, device: jax.Device) -> Cache:

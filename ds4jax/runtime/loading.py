@@ -16,7 +16,7 @@ from converters import Ds4jaxError, ModelFiles
 from converters.arguments import file_path
 from converters.draft import open_draft
 from converters.model import settings_text
-from ds4jax.experts.loading import PoolPlan, resident_pool, streaming_pools
+from ds4jax.experts.loading import PoolPlan, resident_pools, streaming_pools
 from ds4jax.experts.profile import KEPT_BYTES, Profile, Uses, kept_path, read_kept, read_profile, uses_of, write_profile
 from ds4jax.experts.server import ExpertServer
 from ds4jax.experts.traffic import Traffic
@@ -129,14 +129,15 @@ def _load_stage(
 ) -> tuple[Stage, Trained | None, str]:
     """The whole module is built, with hollow weights where they are another stage's, and those parts are dropped."""
     (files, draft, _, compute, *_), (device, layers, tensors, plan) = planned, share
-    # The pools go first: each needs one unbroken stretch of memory.
-    if plan.streaming:
-        pools = streaming_pools(files, plan.pools, profile, device, compute.backend, advance, options.pool_workers)
-    else:
-        pools = tuple(resident_pool(files, own, device, compute.backend, advance) for own in plan.pools)
     weights = FileWeights(files, device, advance, tensors, compute.backend)
     footprint, last = footprint_of(files, compute, 1, 1), layers.stop == len(files.expert_layouts)
-    with jax.default_device(device):
+    manner = device, compute.backend, advance
+    with (  # The pools go first: each needs one unbroken stretch of memory.
+        contextlib.nullcontext(streaming_pools(files, plan.pools, profile, *manner, options.pool_workers))
+        if plan.streaming
+        else resident_pools(files, plan.pools, *manner) as pools,
+        jax.default_device(device),
+    ):
         model = ARCHITECTURES[files.architecture](files.config, weights, compute)
         model.blueprint, model.owners = Blueprint(files.architecture, files.config, compute), footprint.owners
         operands, streamed = (model, compute, options.mtp_vocab, device, advance), bool(plan.draft_pools)

@@ -24,6 +24,7 @@ from ds4jax.runtime.compiles import compiles
 from ds4jax.runtime.faults import OUT_OF_MEMORY, is_out_of_memory
 from ds4jax.runtime.loading import load_model
 from ds4jax.runtime.opening import planned
+from ds4jax.runtime.programs import collecting_seldom
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.split.leader import SharedRunner
 from ds4jax.runtime.split.peers import join
@@ -89,7 +90,7 @@ class Worker:
     def _load(self, load: Load) -> Engine:
         join(ClusterOptions(**load.cluster))
         options, start = LoadOptions(**load.options), time.perf_counter()
-        with planned(load.model, options) as opened, Wait("loading", of_bytes=True) as wait:
+        with planned(load.model, options) as opened, Wait("loading", of_bytes=True) as wait, collecting_seldom():
 
             def progress(done: int, total: int) -> None:
                 wait(done, total)

@@ -125,7 +125,7 @@ def _run_round(entries: Sequence[Array], counts: Array, top: int, number: int) -
         ranks = me.id + np.arange(0, top, THREADS)
 
         @pl.when(count > 0)
-        def _() -> None:
+        def write() -> None:
             places = lax.cond(count > top, select, lambda: ranks)
             keys = [as_keys(read(entries_gmem[0], places))] if spans > 1 else []
             rows = read(entries_gmem[1], places) if number else places + span * SPAN

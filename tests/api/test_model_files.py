@@ -1,6 +1,7 @@
 """The forms that a published DeepSeek file takes all give the same logits."""
 
 import collections
+import threading
 
 import numpy as np
 import pytest
@@ -70,6 +71,25 @@ def test_resident_experts_are_the_same_in_runs_that_do_not_divide_a_layer(pro, p
     monkeypatch.setattr(loading, "RUN_BYTES", 3 * max(pool.slot_bytes for pool in pro.pools))
     for got, want in zip(load_pro(pro_file).pools, pro.pools, strict=True):
         np.testing.assert_array_equal(got.words, want.words)
+
+
+@pytest.mark.parametrize("failing", ["read", "read_experts"])
+def test_a_failure_of_either_reader_ends_the_load_and_its_thread(pro_file, load_pro, monkeypatch, failing):
+    def fail(*_):
+        raise ds4jax.Ds4jaxError("the disk failed")
+
+    monkeypatch.setattr(SourceModel, failing, fail)
+    with pytest.raises(ds4jax.Ds4jaxError, match="the disk failed"):
+        load_pro(pro_file)
+    assert not any(thread.name.startswith("ds4jax-load") for thread in threading.enumerate())
+
+
+def test_progress_comes_on_the_callers_thread_and_reaches_its_total(pro_file):
+    calls = []
+    ds4jax.load(pro_file, context=64, progress=lambda *own: calls.append((threading.get_ident(), *own)))
+    threads, done, totals = zip(*calls, strict=True)
+    assert {*threads} == {threading.get_ident()}
+    assert list(done) == sorted(done) and {*totals} == {done[-1]}
 
 
 @pytest.fixture

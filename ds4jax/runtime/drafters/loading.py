@@ -9,7 +9,7 @@ import jax
 
 from converters import ModelFiles
 from converters.architectures.dspark import NAME as DSPARK
-from ds4jax.experts.loading import resident_pool, settling
+from ds4jax.experts.loading import resident_pools, settling
 from ds4jax.experts.pool import Pool
 from ds4jax.memory.plan import DraftBytes, dense_size, whole_pools
 from ds4jax.models import DRAFT_HEADS, dspark
@@ -63,10 +63,11 @@ def load_head(
 ) -> Trained:
     """`advance` is told of the bytes loaded. Experts that are `streamed` are left out."""
     keys, plans = files.config, () if streamed else whole_pools(files)
-    pools = tuple(resident_pool(files, plan, device, compute.backend, advance) for plan in plans)
-    operands = keys, FileWeights(files, device, advance), compute, main, vocab
-    if files.architecture == DSPARK:
+    kind = dspark.Dspark if files.architecture == DSPARK else DRAFT_HEADS[files.architecture]
+    with resident_pools(files, plans, device, compute.backend, advance) as pools:
+        module = kind(keys, FileWeights(files, device, advance), compute, main, vocab)
+    if isinstance(module, dspark.Dspark):
         taps = tuple(Tap(layer, dspark.tap) for layer in keys["dspark.taps"])
-        return Dspark(programs.flatten([dspark.Dspark(*operands)])[0], pools, taps, 1 + keys["dspark.block_size"])
-    module, footprint = DRAFT_HEADS[files.architecture](*operands), functools.partial(footprint_of, files, compute)
+        return Dspark(programs.flatten([module])[0], pools, taps, 1 + keys["dspark.block_size"])
+    footprint = functools.partial(footprint_of, files, compute)
     return Head(programs.flatten([module])[0], pools[0], footprint, (Tap(len(main.blocks) - 1),), module.cost)
