@@ -15,6 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ds4jax.collector import collecting_seldom
+
 PATIENCE_SECONDS, TICK_SECONDS = 2, 0.25
 LINE_SECONDS, REMINDER_SECONDS = 1, 10  # the least and the most between a log's lines
 BAR_COLUMNS = 20
@@ -157,5 +159,5 @@ def logging_waits() -> Iterator[None]:
 
 def imported(name: str) -> ModuleType:
     """One of ours that needs JAX. That takes seconds, and many more the first time."""
-    with Wait("starting") as wait:
+    with Wait("starting") as wait, collecting_seldom():
         return [importlib.import_module(each) for each in wait.each(("numpy", "jax", "flax.nnx", name))][-1]

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 NOT_SHIPPED = ("benchmarks", "tests")
 LAYERS = (
     "cli", "server", "worker", "chat", "api", "tuning", "scheduler", "runtime", "memory", "experts", "models", "text",
-    "messages", "options", "checks", "console", "folders",
+    "messages", "options", "checks", "console", "collector", "folders",
 )  # fmt: skip
 WITHOUT_JAX = ("server", "chat", "text", "messages", "options")
 

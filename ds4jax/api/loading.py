@@ -10,11 +10,12 @@ from typing import Any
 
 from converters.arguments import callback, known_options
 from ds4jax.api.engine import Engine
+from ds4jax.collector import collecting_seldom
 from ds4jax.console import Wait
+from ds4jax.memory.machine import taking_share
 from ds4jax.options import DEFAULT_MODEL, LoadOptions
 from ds4jax.runtime.loading import LoadedModel, load_model
 from ds4jax.runtime.opening import planned
-from ds4jax.runtime.programs import collecting_seldom
 from ds4jax.text import Tokenizer
 
 
@@ -35,7 +36,8 @@ def load(
     callback("progress", progress)
     wait = Wait("loading", of_bytes=True, late=bool(progress))  # a caller who follows it has no need of ours
     with planned(model, chosen := LoadOptions(**options)) as opened, wait, collecting_seldom():
-        tokenizer = Tokenizer(opened.files.vocabulary, opened.files.architecture)
+        with taking_share(opened.device):
+            tokenizer = Tokenizer(opened.files.vocabulary, opened.files.architecture)
         engine = Engine(load_model(opened, chosen, progress or wait), tokenizer)
     atexit.register(_keep_profile, weakref.ref(engine.loaded))
     return engine

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -67,6 +68,16 @@ def find_device(kind: str, limits: GpuLimits, cards: int | None = 1) -> jax.Devi
         raise Ds4jaxError("JAX finds no NVIDIA GPU: check nvidia-smi, and install ds4jax's 'cuda' extra") from None
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return device if is_cuda else jax.local_devices(backend="cpu")[0]
+
+
+@contextlib.contextmanager
+def taking_share(device: jax.Device) -> Iterator[None]:
+    """XLA takes its share of a card at the first allocation, which lasts seconds on a large one. This makes that
+    meanwhile. If it fails, so will the next.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(jax.device_put, 0, device)
+        yield
 
 
 def is_local(device: jax.Device) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,7 +30,6 @@ STEPPING = OPTIONS | {
     "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper,dynamic-slice-annotator",
 }
 OVERLAPPING = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # launches wait only for what they read
-TRACING_GC_THRESHOLD = 100_000
 
 program = functools.partial(jax.jit, compiler_options=OPTIONS)
 _compilers = ThreadPoolExecutor(min(12, host.threads()), "ds4jax-compile")
@@ -47,18 +45,6 @@ def start_compiling(compile: Callable[[], jax.stages.Compiled]) -> Future[jax.st
 def unfinished() -> set[Future[Any]]:
     """The programs and the kernels that are being compiled, or wait to be."""
     return _compiling.copy() | binaries.pending()
-
-
-@contextlib.contextmanager
-def collecting_seldom() -> Iterator[None]:
-    """Tracing and tokenizers make millions of objects that last, and the collector would pass over them many times."""
-    if (usual := gc.get_threshold()[0]) and usual < TRACING_GC_THRESHOLD:
-        gc.set_threshold(TRACING_GC_THRESHOLD)
-    try:
-        yield
-    finally:
-        if usual < TRACING_GC_THRESHOLD:
-            gc.set_threshold(usual)
 
 
 @contextlib.contextmanager

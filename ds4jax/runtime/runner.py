@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32
 
+from ds4jax.collector import collecting_seldom
 from ds4jax.console import Wait
 from ds4jax.memory.pages import PAGE_TOKENS, Pages, blank_cache
 from ds4jax.messages import Image
@@ -215,7 +216,7 @@ class ModelRunner:
                 return self._decoder.feed(self.caches, position, token, list(images))
             return only(self.model.pipeline.decode(self.caches, self._batch(0, position, [token], 1, images), ())[0])
 
-    @programs.collecting_seldom()
+    @collecting_seldom()
     def warm_up(
         self,
         sizes: Iterable[int],

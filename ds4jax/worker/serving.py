@@ -17,14 +17,15 @@ import jax
 
 from converters import Ds4jaxError
 from ds4jax.api.engine import Engine
+from ds4jax.collector import collecting_seldom
 from ds4jax.console import Wait, say
+from ds4jax.memory.machine import taking_share
 from ds4jax.messages import Cancel, Finished, Report, Status, error_text
 from ds4jax.options import ClusterOptions, DraftOptions, LoadOptions
 from ds4jax.runtime.compiles import compiles
 from ds4jax.runtime.faults import OUT_OF_MEMORY, is_out_of_memory
 from ds4jax.runtime.loading import load_model
 from ds4jax.runtime.opening import planned
-from ds4jax.runtime.programs import collecting_seldom
 from ds4jax.runtime.runner import ModelRunner
 from ds4jax.runtime.split.leader import SharedRunner
 from ds4jax.runtime.split.peers import join
@@ -99,7 +100,8 @@ class Worker:
 
             rules = rules_of(opened.mmproj, options.image_max_tokens) if opened.mmproj else None
             words, plan = (opened.files.vocabulary, opened.files.architecture), opened.plan
-            tokenizer = Tokenizer(*words)
+            with taking_share(opened.device):
+                tokenizer = Tokenizer(*words)
             self._channel.send(
                 channel.Planned(plan.context, plan.parallel, opened.files.config["vocab_size"], *words, rules)
             )

@@ -106,7 +106,7 @@ def score_rows(
 
         fetched = fetch_tile(start)
         each(stage)
-        simt.await_copies(for_mma=True)
+        simt.barrier(for_mma=True)
         lax.fori_loop(0, lax.div(end - start + TILE_ROWS - 1, TILE_ROWS), run_tile, fetched)
 
     def body(block: Array, *refs: jax.Ref) -> None:

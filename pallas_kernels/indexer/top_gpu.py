@@ -58,9 +58,9 @@ def _choose(keys_smem: jax.Ref, laps: Array, chosen_smem: jax.Ref, scratch: Sequ
 
         @pl.loop(0, laps)
         def _(lap: Array) -> None:
-            """Keys with other digits go to a spare bin, since a mask costs a branch for each key."""
+            """A mask would cost a branch for each key. So the others go to the last bin, where too many do no harm."""
             digits = read(lap)[1] >> (32 - DIGIT_BITS * (index + 1))
-            simt.increment(bins_smem, 0, simt.unsigned_minimum(digits - prefix, BINS), mask=1)
+            simt.increment(bins_smem, 0, simt.unsigned_minimum(digits - prefix, BINS - 1), mask=1)
 
         simt.barrier()
         bins = simt.load(bins_smem, 0, 2 * me.id, width=2)
@@ -134,8 +134,9 @@ def _run_round(entries: Sequence[Array], counts: Array, top: int, number: int) -
 
     out = (jax.ShapeDtypeStruct((tokens, spans * top), jnp.int32),) * min(spans, 2)
     room = pl.cdiv(min(capacity, SPAN), LAP) * LAP * 9 // 8
-    scratch = tuple(simt.shared(1, size, jnp.int32) for size in (room, top, BINS + 1, WARPS, 2))
-    return simt.run(simt.Job("top_rows", tokens * spans, body, (list(entries), counts), out, scratch))[0]
+    scratch = tuple(simt.shared(1, size, jnp.int32) for size in (room, top, BINS, WARPS, 2))
+    job = simt.Job("top_rows", tokens * spans, body, (list(entries), counts), out, scratch)
+    return simt.run(job._replace(overlaps=job.blocks == 1))[0]  # several that start early take twice as long
 
 
 def top_rows(scores: Array, counts: Array, top: int) -> Array:

@@ -234,22 +234,23 @@ def prefetch(ref: jax.Ref, row: jax.Array | int, column: jax.Array | int, size: 
         primitive(twin, build, [*access.inputs, spread((), size)], 0, jnp.int32)
 
 
-def _order(text: str, *, copies_land: bool) -> None:
+def _order(first: str, *, copies_land: bool, for_mma: bool = False) -> None:
+    """On Hopper, what `mma_shared` will read needs a fence too."""
+    text = first + "fence.proxy.async.shared::cta; " * (for_mma and generation() == HOPPER) + "bar.sync 0;"
     primitive(functools.partial(synchronise, copies_land=copies_land), lambda: lowering.ptx(text, []), [], 0, jnp.int32)
 
 
-def barrier() -> None:
+def barrier(*, for_mma: bool = False) -> None:
     """Waits for the block's threads, and makes what they wrote to shared memory visible."""
-    _order("bar.sync 0;", copies_land=False)
+    _order("", copies_land=False, for_mma=for_mma)
 
 
 def await_copies(*, for_mma: bool = False) -> None:
-    """Waits for the whole block's `copy_async` calls. On Hopper, `mma_shared` needs a fence too."""
-    fence = " fence.proxy.async.shared::cta;" * (for_mma and generation() == HOPPER)
-    _order(f"cp.async.wait_all;{fence} bar.sync 0;", copies_land=True)
+    """Waits for the whole block's `copy_async` calls."""
+    _order("cp.async.wait_all; ", copies_land=True, for_mma=for_mma)
 
 
 def order_loads() -> None:
     """The `pinned` loads before this start before those after it. It waits for none, and is no barrier to rely on."""
     if not interpreting.value:
-        _order("bar.sync 0;", copies_land=False)
+        _order("", copies_land=False)
