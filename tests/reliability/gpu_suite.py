@@ -61,10 +61,12 @@ def _fault(status: int) -> str | None:
 def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True) -> str | None:
     """Returns what went wrong, if anything did."""
     # XLA's other allocators round to 2 MiB or more, which hides an overrun. A command buffer would hide which launch.
+    # Tuning the references' products would take most of the time.
+    flags = os.environ.get("XLA_FLAGS", ""), "--xla_gpu_enable_command_buffer=", "--xla_gpu_autotune_level=0"
     environment = os.environ | {
         "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer=".strip(),
+        "XLA_FLAGS": " ".join(flags).strip(),
     }
     with tempfile.NamedTemporaryFile(suffix=".log") as file:
         # Toolkit 13.0's sanitizer crashes if it follows XLA into the assembler's processes.

@@ -49,7 +49,8 @@ def test_every_stage_runs_and_the_sanitizer_can_see_overruns(run):
     status, (plain, *sanitized) = run()
     assert status == 0 and "tests/models" in plain and "test_moe.py" in plain
     for tool, call in zip(("memcheck", "racecheck", "synccheck"), sanitized, strict=True):
-        assert call.startswith(f"cuda_async false --kept --xla_gpu_enable_command_buffer= --tool {tool} ")
+        flags = "--kept --xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0"
+        assert call.startswith(f"cuda_async false {flags} --tool {tool} ")
         assert "test_moe.py" in call and "tests/models" not in call
         assert ("--kernel-name" in call) == (tool == "memcheck")
 
