@@ -45,7 +45,7 @@ FROM_AMPERE = {
     "sqrt.approx", "st.global", "st.shared", "ld.global.L2::128B",
     "add", "bra", "fence.acq_rel.sys", "ld.acquire.sys.global", "ld.volatile.global", "setp.lt", "setp.lt.and",
     "st.volatile.global", "sub", "ldmatrix.sync.aligned.m8n8.x4.shared",
-    "ldmatrix.sync.aligned.m8n8.x4.trans.shared",
+    "ldmatrix.sync.aligned.m8n8.x4.trans.shared", "min",
 }  # fmt: skip
 # What Mosaic adds to a kernel's start from sm_90 on. Blackwell has these too.
 FROM_HOPPER = {"fence.mbarrier_init.release.cluster", "nvvm.elect.sync", "nvvm.shfl.sync"}
