@@ -131,13 +131,14 @@ def _load_stage(
     (files, draft, _, compute, *_), (device, layers, tensors, plan) = planned, share
     weights = FileWeights(files, device, advance, tensors, compute.backend)
     footprint, last = footprint_of(files, compute, 1, 1), layers.stop == len(files.expert_layouts)
-    manner = device, compute.backend, advance
-    with (  # The pools go first: each needs one unbroken stretch of memory.
-        contextlib.nullcontext(streaming_pools(files, plan.pools, profile, *manner, options.pool_workers))
-        if plan.streaming
-        else resident_pools(files, plan.pools, *manner) as pools,
-        jax.default_device(device),
-    ):
+    # The pools go first: each needs one unbroken stretch of memory.
+    filling: contextlib.AbstractContextManager[Pools]
+    if plan.streaming:
+        pools = streaming_pools(files, plan.pools, profile, device, compute.backend, advance, options.pool_workers)
+        filling = contextlib.nullcontext(pools)
+    else:
+        filling = resident_pools(files, plan.pools, device, compute.backend, advance)
+    with filling as pools, jax.default_device(device):
         model = ARCHITECTURES[files.architecture](files.config, weights, compute)
         model.blueprint, model.owners = Blueprint(files.architecture, files.config, compute), footprint.owners
         operands, streamed = (model, compute, options.mtp_vocab, device, advance), bool(plan.draft_pools)

@@ -61,7 +61,7 @@ def _fault(status: int) -> str | None:
 def sanitize(sanitizer: str, tool: str, command: list[str], *, show: bool = True) -> str | None:
     """Returns what went wrong, if anything did."""
     # XLA's other allocators round to 2 MiB or more, which hides an overrun. A command buffer would hide which launch.
-    # Tuning the references' products would take most of the time.
+    # Tuning the references' products would only add launches to check.
     flags = os.environ.get("XLA_FLAGS", ""), "--xla_gpu_enable_command_buffer=", "--xla_gpu_autotune_level=0"
     environment = os.environ | {
         "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
